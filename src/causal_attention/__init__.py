@@ -1,0 +1,21 @@
+"""Exact causal attention for NumPy, PyTorch and JAX."""
+
+from ._api import attention, merge, weights
+from ._cache import KVCache
+from ._mask import Mask, causal
+from ._paged import PagedKVCache
+from ._threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KVCache",
+    "Mask",
+    "PagedKVCache",
+    "attention",
+    "causal",
+    "get_num_threads",
+    "merge",
+    "set_num_threads",
+    "weights",
+]

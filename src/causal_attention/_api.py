@@ -1,0 +1,141 @@
+"""`attention`, `weights` and `merge`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from . import _frameworks
+from ._arrays import FLOAT_BITS, Array, type_name
+from ._mask import Mask
+from ._problem import check_arrays, check_options, check_weights_size, with_four_axes
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Mask | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array = None,
+    sinks: Array = None,
+    bias: Array = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention, causal unless `mask` says otherwise, in memory linear in the tokens.
+
+    Args:
+        q: (queries, dim), (heads, queries, dim) or (batch, heads, queries, dim), from NumPy,
+            PyTorch or JAX. The result is of the same kind and type.
+        k: (..., keys, dim). With fewer heads than q, consecutive query heads share one.
+        v: (..., keys, value dim).
+        mask: from `causal` or `Mask.from_bounds`. By default the last query stands on the last key.
+        scale: multiplies `q . k`; `1 / sqrt(dim)` by default.
+        softcap: bounds each score s to `softcap * tanh(s / softcap)`.
+        alibi: (heads,) or (batch, heads) slopes; a score loses slope times distance.
+        sinks: (heads,) logits that join the softmax denominator and carry no value.
+        bias: added to the scores; broadcasts to (batch, heads, queries, keys). -inf hides a key.
+        dropout: the share of weights to drop, reproducibly from the integer `seed`.
+        return_lse: also return the natural log of each softmax denominator, (..., queries).
+
+    Returns:
+        out (..., queries, value dim), or (out, lse). A query that sees no key gets 0 and -inf.
+    """
+    framework = _frameworks.of(q, k, v)
+    q, k, v = framework.inputs(q, k, v)
+    check_arrays(q, k, v)
+    rank = q.ndim
+    if rank < 4:
+        q, k, v = with_four_axes(q), with_four_axes(k), with_four_axes(v)
+    problem = check_options(
+        q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias, dropout, seed
+    )
+    return as_result(*framework.attend(q, k, v, problem, return_lse), rank, return_lse)
+
+
+def as_result(out: Array, lse: Array, rank: int, return_lse: bool) -> Any:
+    """Takes back the axes that `with_four_axes` added."""
+    if rank < 4:
+        first = (0,) * (4 - rank)
+        out, lse = out[first], lse[first] if return_lse else None
+    return (out, lse) if return_lse else out
+
+
+def weights(
+    q: Array,
+    k: Array,
+    *,
+    mask: Mask | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array = None,
+    sinks: Array = None,
+    bias: Array = None,
+) -> Array:
+    """The softmax weights (..., queries, keys) that `attention` gives to the values.
+
+    The arguments are those of `attention`. Results past 2**28 elements are refused.
+    """
+    framework = _frameworks.of(q, k, k)
+    q, k, _ = framework.inputs(q, k, k)
+    check_arrays(q, k, k)
+    rank = q.ndim
+    q, k = with_four_axes(q), with_four_axes(k)
+    check_weights_size(q, k.shape[2])
+    problem = check_options(
+        q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias
+    )
+    problem = problem._replace(weights_only=True)
+    return as_result(*framework.attend(q, k, k[..., :0], problem, False), rank, False)
+
+
+def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Combines (out, lse) pairs over disjoint keys into the pair for all those keys.
+
+    Sinks belong in one part only. The sum is taken in lse's type, float32 or wider.
+    """
+    pairs = _check_parts(parts)
+    framework = _frameworks.of(pairs[0][0], pairs[0][1], None)
+    xp, cast = framework.xp, framework.cast
+    widest = max(FLOAT_BITS[type_name(array)] for pair in pairs for array in pair)
+    wide = "float64" if widest == 64 else "float32"
+    outs = xp.stack([cast(out, wide) for out, _ in pairs])
+    lses = xp.stack([cast(lse, wide) for _, lse in pairs])
+
+    # Selecting before each step, not after, keeps NaN out of the gradients of empty rows.
+    is_empty = lses == -xp.inf
+    all_empty = is_empty.all(0)
+    shift = xp.where(all_empty, 0, xp.amax(lses, 0))
+    shares = xp.exp(lses - shift)
+    total = xp.where(all_empty, 1, shares.sum(0))
+    out = (xp.where(is_empty[..., None], 0, outs) * (shares / total)[..., None]).sum(0)
+    lse = xp.where(all_empty, -xp.inf, shift + xp.log(total))
+    return cast(out, type_name(pairs[0][0])), lse
+
+
+def _check_parts(parts: Iterable[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+    if not isinstance(parts, Iterable):
+        raise TypeError(f"parts is a {type(parts).__name__}; expected (out, lse) pairs")
+    pairs: list[tuple[Array, Array]] = []
+    for index, part in enumerate(parts):
+        name = f"parts[{index}]"
+        if not isinstance(part, (tuple, list)) or len(part) != 2:
+            raise TypeError(
+                f"{name} is a {type(part).__name__}; expected an (out, lse) pair, "
+                "as attention gives with return_lse=True"
+            )
+        first = pairs[0][0] if pairs else part[0]
+        framework = _frameworks.of(first, *part, names=("parts[0]", name, f"{name}'s lse"))
+        out, lse = (framework.convert(array, name, first) for array in part)
+        shape = tuple(pairs[0][0].shape if pairs else out.shape)
+        if not shape or tuple(out.shape) != shape or tuple(lse.shape) != shape[:-1]:
+            raise ValueError(
+                f"{name} has shapes {tuple(out.shape)} and {tuple(lse.shape)}; "
+                f"expected out {shape} and lse {shape[:-1]}"
+            )
+        pairs.append((out, lse))
+    if not pairs:
+        raise ValueError("parts is empty; expected at least one (out, lse) pair")
+    return pairs

@@ -1,0 +1,100 @@
+"""Tells what a caller's value is, without importing the framework it might belong to."""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor or a JAX array
+
+FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
+
+# dtype.name takes longer than a small attention call.
+_NUMPY_NAMES = {np.dtype(name): name for name in ("float64", "float32", "float16")}
+
+
+def framework_name(value: object) -> str:
+    """Returns "torch", "jax" or, for everything else, "numpy"."""
+    if value is None or isinstance(value, (np.ndarray, int, float, list, tuple)):
+        return "numpy"
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return "torch"
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+        return "jax"
+    return "numpy"
+
+
+def type_name(array: Array) -> str:
+    """The element type as every framework spells it: "float32", "int64", "bool"."""
+    if isinstance(array, np.ndarray):
+        return _NUMPY_NAMES.get(array.dtype) or array.dtype.type.__name__.rstrip("_")
+    return str(array.dtype).removeprefix("torch.")
+
+
+def holds_integers(array: Array) -> bool:
+    return type_name(array).startswith(("int", "uint", "longlong", "ulonglong"))
+
+
+def torch_is_tracing() -> bool:
+    """Whether torch.compile, export or a torch.func transform hides the values of tensors."""
+    if "torch" not in sys.modules:
+        return False
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def is_traced(value: object) -> bool:
+    """Whether `value` stands for numbers that are not known yet."""
+    name = framework_name(value)
+    if name == "torch":
+        return torch_is_tracing()
+    return name == "jax" and isinstance(value, sys.modules["jax"].core.Tracer)
+
+
+def to_numpy(value: Any, name: str) -> np.ndarray:
+    """`value` on the host, shared where possible. A bfloat16 tensor is widened to float32."""
+    if framework_name(value) == "torch":
+        value = (value.float() if type_name(value) == "bfloat16" else value).numpy(force=True)
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths; expected an array") from None
+
+
+def is_integer(value: object) -> bool:
+    if isinstance(value, (int, np.integer)):
+        return not isinstance(value, bool)
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].SymInt)
+
+
+def _unwrap_scalar(value: Any, name: str) -> Any:
+    if getattr(value, "shape", None) != ():
+        return value
+    if is_traced(value) or getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is traced or needs a gradient; expected a plain Python number")
+    return value.item()
+
+
+def check_integer(value: Any, name: str, least: int) -> int:
+    if type(value) is not int:
+        value = _unwrap_scalar(value, name)
+        if not is_integer(value):
+            raise TypeError(f"{name} is {value!r}; expected an integer")
+    if value < least:
+        raise ValueError(f"{name} is {value}; expected at least {least}")
+    return value  # type: ignore[no-any-return]
+
+
+def check_finite(value: Any, name: str) -> float:
+    if type(value) is not float:
+        value = _unwrap_scalar(value, name)
+        if not (is_integer(value) or isinstance(value, float) or _is_symbolic_float(value)):
+            raise TypeError(f"{name} is {value!r}; expected a number")
+    if not -math.inf < value < math.inf or abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is {value}; expected a finite number")
+    return float(value)
+
+
+def _is_symbolic_float(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].SymFloat)

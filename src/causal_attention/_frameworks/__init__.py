@@ -1,0 +1,38 @@
+"""One module per array framework, imported only when its arrays arrive.
+
+Each offers the same names:
+
+    xp                                   its NumPy-like namespace
+    convert(value, name, like)           `value` as a floating array of that framework
+    inputs(q, k, v)                      `convert` for the three, and the framework's own rules
+    cast(array, type_name)
+    attend(q, k, v, problem, want_lse)   (out, lse) for 4-D arrays, differentiably
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import framework_name
+from . import numpy
+
+
+def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) -> Any:
+    """The module for q's framework. Nested lists may stand beside arrays of any framework."""
+    name = framework_name(q)
+    if type(k) is not type(q) or type(v) is not type(q):
+        for other, other_name in ((k, names[1]), (v, names[2])):
+            found = framework_name(other)
+            if found != name and (found != "numpy" or isinstance(other, np.ndarray)):
+                raise TypeError(
+                    f"{other_name} is a {found} array; expected {name}, like {names[0]}"
+                )
+    if name == "torch":
+        from . import torch
+
+        return torch
+    if name == "jax":
+        from . import jax
+
+        return jax
+    return numpy

@@ -1,0 +1,58 @@
+"""NumPy arrays and nested lists."""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from .. import _cpu
+from .._arrays import FLOAT_BITS, holds_integers, is_traced, to_numpy, type_name
+from .._problem import Problem
+from .._threads import get_num_threads
+
+xp = np
+lasting_buffers = contextlib.nullcontext
+
+_READY = frozenset(map(np.dtype, ("float64", "float32", "float16")))
+
+
+def convert(value: Any, name: str, like: Any = None) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype in _READY:
+        return value
+    if is_traced(value) or getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is traced or needs a gradient; expected q from its framework")
+    if hasattr(value, "filled"):
+        raise TypeError(f"{name} is a masked array; expected a plain one, with padding in mask=")
+    array = to_numpy(value, name)
+    if holds_integers(array):
+        return array.astype(np.float64)
+    if type_name(array) not in FLOAT_BITS:
+        raise wrong_type(name, type_name(array))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def wrong_type(name: str, found: str) -> TypeError:
+    return TypeError(f"{name} holds {found}; expected {', '.join(FLOAT_BITS)} or integers")
+
+
+def inputs(q: Any, k: Any, v: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return convert(q, "q"), convert(k, "k"), convert(v, "v")
+
+
+def cast(array: np.ndarray, name: str) -> np.ndarray:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 - teaches NumPy the name
+
+    return array.astype(name, copy=False)
+
+
+def attend(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, problem: Problem, want_lse: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    if problem.dropout and problem.seed is None:
+        problem = problem._replace(seed=int.from_bytes(os.urandom(8)))
+    out = np.empty(problem.out_shape(q, k, v), q.dtype)
+    lse = np.empty(q.shape[:3], _cpu.sum_type(q)) if want_lse else None
+    _cpu.forward(q, k, v, problem, out, lse, None, get_num_threads())
+    return out, lse

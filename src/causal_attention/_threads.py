@@ -1,0 +1,70 @@
+"""How many threads the CPU kernel uses."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+from ._arrays import check_integer
+
+MAX_THREADS = 1024  # OpenMP aborts the process when it cannot start a thread
+
+_chosen: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Sets the number of threads for every later call, on arrays of any framework."""
+    global _chosen
+    n = check_integer(n, "n", 1)
+    if n > MAX_THREADS:
+        raise ValueError(f"n is {n}; expected at most {MAX_THREADS} threads")
+    _chosen = n
+
+
+def get_num_threads() -> int:
+    """The number set, or else the CPUs that affinity, cgroup quota and OMP_NUM_THREADS allow.
+
+    Until a number is set, calls on PyTorch tensors follow `torch.get_num_threads()` instead.
+    """
+    return _chosen or _allowed_cpus()
+
+
+def chosen_or(default: int) -> int:
+    return _chosen or default
+
+
+@functools.cache
+def _allowed_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cpus or 1, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal():
+        limits.append(int(asked))
+    return max(1, min(limits))
+
+
+def cgroup_quotas(membership: Path, root: Path) -> list[int]:
+    """The CPU quotas, rounded up, of this process's cgroup and its ancestors (v1 and v2)."""
+    quotas = []
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (root / controllers / path for path in (relative, *relative.parents)):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / name) for name in names).split()
+            if len(numbers) == 2 and numbers[0].isdecimal():
+                quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+# A forked worker often pins itself to fewer CPUs than its parent had.
+os.register_at_fork(after_in_child=_allowed_cpus.cache_clear)
