@@ -61,7 +61,7 @@ def forward(
     threads: int,
 ) -> None:
     """Fills `out`, and `lse` and `stats` where given."""
-    kernel.forward(q, k, v, problem, problem.bounds(q, k), out, lse, stats, threads)
+    kernel.forward(q, k, v, problem, problem.bounds(q, k), (out, lse, stats), threads)
 
 
 def backward(
@@ -79,4 +79,4 @@ def backward(
     `gradients` is (grad_q, grad_k, grad_v, grad_sinks). The first has q's type and the others the
     sum type. grad_sinks is None or (batch, heads, queries): each query's share, to be summed.
     """
-    kernel.backward(q, k, v, problem, problem.bounds(q, k), *saved, *incoming, *gradients, threads)
+    kernel.backward(q, k, v, problem, problem.bounds(q, k), saved, incoming, gradients, threads)

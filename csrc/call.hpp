@@ -1,0 +1,106 @@
+// One call as the kernel sees it. Python has checked every shape and type (_problem.py).
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+namespace attention {
+
+using Index = std::int64_t;
+
+enum class Type { float64, float32, float16, bfloat16 };
+
+constexpr int size_of(Type type) {
+  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
+}
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Up to four axes, at any alignment. Strides are in bytes, and 0 on an axis of length 1.
+struct Tensor {
+  char* data = nullptr;
+  Type type = Type::float32;
+  Index shape[4] = {1, 1, 1, 1};
+  Index strides[4] = {};
+
+  explicit operator bool() const { return data != nullptr; }
+
+  char* at(Index a, Index b = 0, Index c = 0, Index d = 0) const {
+    return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
+  }
+
+  template <class Value, class... Indices>
+  Value get(Indices... indices) const {
+    Value value;
+    std::memcpy(&value, at(indices...), sizeof value);
+    return value;
+  }
+
+  template <class Value, class... Indices>
+  void set(Value value, Indices... indices) const {
+    std::memcpy(at(indices...), &value, sizeof value);
+  }
+};
+
+// An integer for each query: from an array, or else the query's index plus a shift.
+struct PerQuery {
+  Tensor array;
+  Index shift = 0;
+
+  Index operator()(Index batch, Index query) const {
+    return array ? array.get<Index>(batch, query) : query + shift;
+  }
+};
+
+// See Bounds in _bounds.py.
+struct Bounds {
+  PerQuery start, stop, position;
+  Index kept = 0;
+  Tensor expiry;
+};
+
+// See Storage in _problem.py.
+struct Storage {
+  Index keys = 0, kept = 0, dropped = 0;
+  Tensor pages, query_starts;
+};
+
+struct Call {
+  Tensor q, k, v, out, lse, stats;
+  Tensor alibi, sinks, bias;
+  Bounds bounds;
+  Storage storage;
+  double scale = 1, softcap = 0, dropout = 0;
+  std::uint64_t seed = 0;
+  bool weights_only = false;
+
+  int dim() const { return static_cast<int>(q.shape[3]); }
+  int value_dim() const { return static_cast<int>(v.shape[3]); }
+  Index kv_heads() const { return k.shape[1]; }
+  Index group() const { return q.shape[1] / kv_heads(); }
+
+  // A sequence is a batch row, or one of several packed along the queries of a single row.
+  Index sequences() const {
+    return storage.query_starts ? storage.query_starts.shape[0] - 1 : q.shape[0];
+  }
+  Index first_query(Index sequence) const {
+    return storage.query_starts ? storage.query_starts.get<Index>(sequence) : 0;
+  }
+  Index queries(Index sequence) const {
+    return storage.query_starts ? first_query(sequence + 1) - first_query(sequence) : q.shape[2];
+  }
+};
+
+// What backward adds to a Call, whose `out` and `stats` it reads.
+struct Gradients {
+  Tensor out, lse;        // incoming
+  Tensor q, k, v, sinks;  // outgoing; k and v are contiguous
+};
+
+class Team;
+
+void forward(const Call& call, Team& team);
+void backward(const Call& call, const Gradients& gradients, Team& team);
+
+}  // namespace attention

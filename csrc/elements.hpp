@@ -1,0 +1,129 @@
+// Reads and writes the four element types as vectors of the type that sums are kept in.
+#pragma once
+
+#include "call.hpp"
+#include "simd.hpp"
+
+namespace attention {
+
+struct Half {
+  std::uint16_t bits;
+};
+struct BFloat {
+  std::uint16_t bits;
+};
+
+// Calls action(Element()) for the C++ type of `type`.
+template <class Action>
+INLINE auto with_element(Type type, Action action) {
+  if (type == Type::float32) return action(float());
+  if (type == Type::bfloat16) return action(BFloat());
+  if (type == Type::float16) return action(Half());
+  return action(double());
+}
+
+template <class T>
+using Words = Vec<T, std::uint32_t>;
+template <class T>
+using Shorts = Vec<T, std::uint16_t>;
+
+template <class T>
+INLINE Words<T> widen(Shorts<T> shorts) {
+#if defined(ISA_AVX512)
+  if constexpr (sizeof(T) == 4)
+    return (Words<T>)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)shorts);
+#elif defined(ISA_AVX2)
+  if constexpr (sizeof(T) == 4) return (Words<T>)_mm256_cvtepu16_epi32((__m128i)shorts);
+#endif
+  return __builtin_convertvector(shorts, Words<T>);
+}
+
+constexpr std::uint32_t kHalfRebias = (127 - 15) << 23;
+
+template <class T>
+INLINE Vec<T, float> from_half(Shorts<T> halves) {
+#if defined(ISA_AVX512)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(ISA_AVX2)
+  if constexpr (sizeof(T) == 4) return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(ISA_NEON)
+  if constexpr (sizeof(T) == 4) return vcvt_f32_f16((float16x4_t)halves);
+#endif
+  using Signed = Vec<T, std::int32_t>;
+  const Words<T> bits = widen<T>(halves);
+  const Signed size = (Signed)(bits & 0x7fff);
+  const Words<T> normal = ((Words<T>)size << 13) + kHalfRebias;
+  const Words<T> subnormal = (Words<T>)(__builtin_convertvector(size, Vec<T, float>) * 0x1p-24f);
+  const Words<T> result = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + kHalfRebias;
+  return (Vec<T, float>)(result | (bits & 0x8000) << 16);
+}
+
+INLINE Shorts<float> to_half(Vec<float> value) {
+#if defined(ISA_AVX512)
+  return (Shorts<float>)_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(ISA_AVX2)
+  return (Shorts<float>)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(ISA_NEON)
+  return (Shorts<float>)vcvt_f16_f32(value);
+#else
+  using Word = Words<float>;
+  const Vec<float> size = magnitude<float>(value);
+  const Word bits = (Word)size;
+  // At 0.5, a float's last bit is worth the smallest half, so the addition does the rounding.
+  const Word subnormal = (Word)(size + 0.5f) - (Word)splat(0.5f);
+  const Word normal = (bits - kHalfRebias + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Word special = size == size ? Word{} + 0x7c00 : Word{} + 0x7e00;
+  const Word result = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  return __builtin_convertvector(result | ((Word)value >> 16 & 0x8000), Shorts<float>);
+#endif
+}
+
+INLINE Shorts<float> to_bfloat(Vec<float> value) {
+  const Words<float> bits = (Words<float>)value;
+  const Words<float> rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  return __builtin_convertvector(rounded >> 16, Shorts<float>);
+}
+
+template <class T, class Element>
+INLINE Vec<T> load_as(const char* source) {
+  if constexpr (std::is_same_v<Element, Half>) {
+    return __builtin_convertvector(from_half<T>(read_bytes<Shorts<T>>(source)), Vec<T>);
+  } else if constexpr (std::is_same_v<Element, BFloat>) {
+    const Words<T> bits = widen<T>(read_bytes<Shorts<T>>(source)) << 16;
+    return __builtin_convertvector((Vec<T, float>)bits, Vec<T>);
+  } else {
+    return __builtin_convertvector(read_bytes<Vec<T, Element>>(source), Vec<T>);
+  }
+}
+
+template <class T, class Element>
+INLINE void store_as(char* target, Vec<T> value) {
+  const auto converted = [&]() INLINE_LAMBDA {
+    if constexpr (std::is_same_v<Element, Half>)
+      return to_half(value);
+    else if constexpr (std::is_same_v<Element, BFloat>)
+      return to_bfloat(value);
+    else
+      return value;
+  }();
+  std::memcpy(target, &converted, sizeof converted);
+}
+
+// Up to one vector of elements that lie `stride` bytes apart; the other lanes are 0.
+template <class T, class Element>
+NOINLINE Vec<T> gather_as(const char* source, Index stride, int count) {
+  char elements[kLanes<T> * sizeof(Element)] = {};
+  for (int i = 0; i < std::min(count, kLanes<T>); ++i) {
+    std::memcpy(elements + i * sizeof(Element), source + i * stride, sizeof(Element));
+  }
+  return load_as<T, Element>(elements);
+}
+
+template <class T, class... Indices>
+T scalar_at(const Tensor& tensor, Indices... indices) {
+  return with_element(tensor.type, [&]<class Element>(Element) -> T {
+    return gather_as<T, Element>(tensor.at(indices...), 0, 1)[0];
+  });
+}
+
+}  // namespace attention

@@ -1,0 +1,213 @@
+// The scores of one panel against one key tile, and each step that changes them in place.
+// Prefill, decode and backward all go through these, which is what keeps their bits equal.
+#pragma once
+
+#include "key_tile.hpp"
+#include "vector_math.hpp"
+
+namespace attention {
+
+// [key][lane], with room for a transposing move to overrun the last key.
+template <class T>
+struct alignas(kCacheLine) Tile {
+  T cells[(kKeyTile + kLanes<T>)*kPanel<T>];
+
+  Tile() {}  // NOLINT: left uninitialised
+  T* at(int key, int lane = 0) { return cells + key * kPanel<T> + lane; }
+
+  // From key `begin` on, as an operand of a product.
+  PackedVectors<T> vectors(int begin) { return {at(begin), kPanel<T>}; }
+  Scalars<T> by_key(int begin) { return {at(begin), kPanel<T>, 1}; }
+  Scalars<T> by_lane(int begin) { return {at(begin), 1, kPanel<T>}; }
+  Result<T, Into::overwrite> result(int begin) { return {at(begin), kPanel<T>}; }
+};
+
+// A running maximum starts here, not at -inf, so that a row without keys needs no special case.
+template <class T>
+constexpr T kNoScore = std::numeric_limits<T>::lowest();
+
+template <class T>
+class ScoreTile : public Tile<T> {
+ public:
+  using Tile<T>::at;
+
+  explicit ScoreTile(const Call& call) : call_(call) {}
+
+  void move_to(const Panel<T>& panel, TileKeys keys) {
+    panel_ = &panel;
+    keys_ = keys;
+  }
+
+  bool hides_any() const { return call_.bias || panel_->reach.is_partial(keys_); }
+
+  void score(const KeyTile<T>& tile, const T* queries, Lookahead& lookahead) {
+    multiply({keys_.count(), panel_->vectors, call_.dim()}, tile.keys_by_key(keys_.begin),
+             PackedVectors<T>{queries, kPanel<T>}, this->result(keys_.begin), lookahead);
+  }
+
+  // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
+  void adjust(Lookahead& lookahead, Tile<T>* cap_slopes = nullptr) {
+    if (call_.softcap) apply_softcap(cap_slopes);
+    if (call_.alibi) apply_alibi();
+    if (call_.bias) add_bias(lookahead);
+    hide(*this, -kInfinity<T>);
+  }
+
+  // Sets the cells of `tile` whose pair is hidden.
+  NOINLINE void hide(Tile<T>& tile, T value) {
+    if (!hides_any()) return;
+    const Panel<T>& panel = *panel_;
+    const TileKeys keys = keys_;
+    const auto hide_where = [&](TileKeys some, int lane, auto is_hidden) INLINE_LAMBDA {
+      for (int key = some.begin; key < some.end; ++key) {
+        store(tile.at(key, lane), is_hidden(key) ? splat(value) : load(tile.at(key, lane)));
+      }
+    };
+    const TileKeys early = panel.reach.before_a_start(keys), late = panel.reach.past_a_stop(keys);
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes<T>) {
+      if (!early.empty()) {
+        const Vec<T> start = counted_from(keys.first_key(), panel.start + lane);
+        hide_where(early, lane, [&](int key) INLINE_LAMBDA { return splat(T(key)) < start; });
+      }
+      if (!late.empty()) {
+        const Vec<T> stop = counted_from(keys.first_key(), panel.stop + lane);
+        hide_where(late, lane, [&](int key) INLINE_LAMBDA { return splat(T(key)) >= stop; });
+      }
+      if (panel.reach.any_expired(keys)) {
+        const Vec<T> query = counted_from(panel.query[0], panel.query + lane);
+        hide_where(keys, lane, [&](int key) INLINE_LAMBDA {
+          const Index expiry = call_.bounds.expiry.get<Index>(panel.batch, keys.first_key() + key);
+          return query >= splat(T(expiry - panel.query[0]));
+        });
+      }
+      if (call_.bias) {
+        hide_where(keys, lane, [&](int key) INLINE_LAMBDA {
+          return load(bias_.at(key, lane)) == -kInfinity<T>;
+        });
+      }
+    }
+  }
+
+  // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
+  // `rescale` gets the factor by which earlier sums have shrunk.
+  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
+    const TileKeys keys = keys_;
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      const Vec<T> old_max = load(row_max + lane), new_max = column_max(lane, old_max);
+      Vec<T> sum = {};
+      for_each_exp(keys, lane, new_max, [&](int key, Vec<T> weight) INLINE_LAMBDA {
+        store(at(key, lane), weight);
+        sum += weight;
+      });
+      const Vec<T> factor = exp<T>(old_max - new_max);
+      store(row_max + lane, new_max);
+      store(row_sum + lane, fma(load(row_sum + lane), factor, sum));
+      store(rescale + lane, factor);
+    }
+  }
+
+  // Turns scores into final weights, given each row's maximum and one over its sum.
+  NOINLINE void normalise(const T* row_max, const T* inverse_sum) {
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      const Vec<T> factor = load(inverse_sum + lane);
+      for_each_exp(keys_, lane, load(row_max + lane), [&](int key, Vec<T> weight) INLINE_LAMBDA {
+        store(at(key, lane), weight * factor);
+      });
+    }
+  }
+
+  DropoutDraws<T> dropout_draws(int lane) const {
+    return {panel_->dropout_start + lane, panel_->dropout_salt + lane, call_.dropout};
+  }
+
+  // Zeroes the dropped weights. The others are scaled up once, at the end of the row.
+  NOINLINE void apply_dropout() {
+    const TileKeys keys = keys_;
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      const DropoutDraws<T> draws = dropout_draws(lane);
+      for (int key = keys.begin; key < keys.end; ++key) {
+        const Bits<T> survivors = draws.survivors(keys.first_key() + key);
+        store(at(key, lane), (Vec<T>)((Bits<T>)load(at(key, lane)) & survivors));
+      }
+    }
+  }
+
+ private:
+  // Indices near `origin`, the only ones that a comparison can turn on, are exact in T.
+  static INLINE Vec<T> counted_from(Index origin, const Index* indices) {
+    T lanes[kLanes<T>];
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) lanes[i] = static_cast<T>(indices[i] - origin);
+    return load(lanes);
+  }
+
+  INLINE Vec<T> column_max(int lane, Vec<T> so_far) {
+    Vec<T> maxima[4] = {so_far, so_far, so_far, so_far};
+    in_batches(keys_.begin, keys_.end, [&](int key, auto count) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < count(); ++i) maxima[i] = max(maxima[i], load(at(key + i, lane)));
+    });
+    return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
+  }
+
+  template <class Use>
+  INLINE void for_each_exp(TileKeys keys, int lane, Vec<T> shift, Use use) {
+    in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
+      Vec<T> x[count()];
+      UNROLL for (int i = 0; i < count(); ++i) x[i] = load(at(key + i, lane)) - shift;
+      exp_in_place<T>(x);
+      UNROLL for (int i = 0; i < count(); ++i) use(key + i, x[i]);
+    });
+  }
+
+  NOINLINE void apply_softcap(Tile<T>* slopes) {
+    // Past these, a cap is as good as none or as zero, and its reciprocal would leave T's range.
+    const T cap = static_cast<T>(std::clamp(call_.softcap, 1e-30, sizeof(T) == 4 ? 1e30 : 1e290));
+    const TileKeys keys = keys_;
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
+        Vec<T> x[count()];
+        UNROLL for (int i = 0; i < count(); ++i) x[i] = load(at(key + i, lane));
+        tanh_in_place<T>(x, cap);
+        UNROLL for (int i = 0; i < count(); ++i) store(at(key + i, lane), x[i] * cap);
+        if (!slopes) return;
+        UNROLL for (int i = 0; i < count(); ++i) {
+          store(slopes->at(key + i, lane), fma(-x[i], x[i], splat(T(1))));
+        }
+      });
+    }
+  }
+
+  NOINLINE void apply_alibi() {
+    static constexpr auto kOffsets = [] {
+      std::array<T, kKeyTile> offsets{};
+      for (int key = 0; key < kKeyTile; ++key) offsets[key] = static_cast<T>(key);
+      return offsets;
+    }();
+    const TileKeys keys = keys_;
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      const Vec<T> position = counted_from(keys.first_key(), panel_->position + lane);
+      const Vec<T> fall = -load(panel_->slope + lane);
+      _Pragma("GCC unroll 4") for (int key = keys.begin; key < keys.end; ++key) {
+        const Vec<T> distance = magnitude<T>(position - kOffsets[key]);
+        store(at(key, lane), fma(fall, distance, load(at(key, lane))));
+      }
+    }
+  }
+
+  NOINLINE void add_bias(Lookahead& lookahead) {
+    const TileKeys keys = keys_;
+    pack_transposed<kPanel<T>>(PanelRows<T>(*panel_, call_.bias).keys(keys), bias_.at(keys.begin),
+                               lookahead);
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      for (int key = keys.begin; key < keys.end; ++key) {
+        store(at(key, lane), load(at(key, lane)) + load(bias_.at(key, lane)));
+      }
+    }
+  }
+
+  const Call& call_;
+  const Panel<T>* panel_ = nullptr;
+  TileKeys keys_;
+  Tile<T> bias_;
+};
+
+}  // namespace attention

@@ -1,0 +1,228 @@
+// Compiler vector types, and the few operations that differ between instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+#if defined(PORTABLE_LANES16)
+#elif defined(__AVX512F__)
+#define ISA_AVX512
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define ISA_AVX2
+#elif defined(__aarch64__)
+#define ISA_NEON
+#include <arm_neon.h>
+#endif
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace attention {
+
+#if defined(ISA_AVX512) || defined(PORTABLE_LANES16)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(ISA_AVX2)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(ISA_NEON)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+constexpr int kCacheLine = 64;
+
+template <class Element, int Count>
+struct VectorOf {
+  typedef Element type __attribute__((vector_size(sizeof(Element) * Count)));
+};
+
+// T is always the type that sums are kept in: float or double.
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T, class Element = T>
+using Vec = typename VectorOf<Element, kLanes<T>>::type;
+template <class T>
+using Bits = Vec<T, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+template <class T>
+constexpr int whole_vectors(int count) {
+  return (count + kLanes<T> - 1) / kLanes<T>;
+}
+template <class T>
+constexpr int padded(int count) {
+  return whole_vectors<T>(count) * kLanes<T>;
+}
+
+template <class Value>
+INLINE Value read_bytes(const void* source) {
+  Value value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+// Typed, unlike memcpy, so that the compiler knows a store leaves indices and pointers alone.
+template <class T>
+struct Unaligned {
+  typedef T type __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+};
+template <class T>
+INLINE Vec<T> load(const T* source) {
+  return *reinterpret_cast<const typename Unaligned<T>::type*>(source);
+}
+template <class T>
+INLINE void store(T* target, Vec<T> value) {
+  *reinterpret_cast<typename Unaligned<T>::type*>(target) = value;
+}
+
+template <class T>
+INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};  // unlike a sum, this keeps -0
+}
+
+template <class T>
+INLINE void fill(T* target, std::int64_t count, T value) {  // whole vectors
+  for (std::int64_t i = 0; i < count; i += kLanes<T>) store(target + i, splat(value));
+}
+
+// a * b + c, fused wherever the instruction set can.
+template <class V>
+INLINE V fma(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool single = sizeof(a[0]) == 4;
+#if defined(ISA_AVX512)
+  if constexpr (single)
+    return _mm512_fmadd_ps(a, b, c);
+  else
+    return _mm512_fmadd_pd(a, b, c);
+#elif defined(ISA_AVX2)
+  if constexpr (single)
+    return _mm256_fmadd_ps(a, b, c);
+  else
+    return _mm256_fmadd_pd(a, b, c);
+#elif defined(ISA_NEON)
+  if constexpr (single)
+    return vfmaq_f32(c, a, b);
+  else
+    return vfmaq_f64(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// These two give NaN when `b` is NaN.
+template <class V>
+INLINE V max(V a, V b) {
+  [[maybe_unused]] constexpr bool single = sizeof(a[0]) == 4;
+#if defined(ISA_AVX2)
+  if constexpr (single) return _mm256_max_ps(a, b);
+#elif defined(ISA_AVX512)
+  if constexpr (single) return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(ISA_NEON)
+  if constexpr (single) return vmaxq_f32(a, b);
+#endif
+  return a > b ? a : b;
+}
+template <class V>
+INLINE V min(V a, V b) {
+#if defined(ISA_AVX2)
+  if constexpr (sizeof(a[0]) == 4) return _mm256_min_ps(a, b);
+#endif
+  return a < b ? a : b;
+}
+
+template <class T>
+INLINE Vec<T> magnitude(Vec<T> value) {
+  return (Vec<T>)((Bits<T>)value & ~(Bits<T>)splat(T(-0.0)));
+}
+
+// Lane i of the result is lane pick(i) of `a` followed by `b`.
+template <auto pick, class T, int... Lane>
+INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, pick(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Bits<T>{pick(Lane)...});
+#endif
+}
+
+// The lane patterns of a transpose. Shuffles within 16 bytes are the cheap ones everywhere.
+template <class T>
+constexpr int kQuad = 16 / sizeof(T);
+template <class T, int Half>
+constexpr unsigned zip_within_quads(int lane) {
+  return lane / kQuad<T> * kQuad<T> + Half * kQuad<T> / 2 + lane % kQuad<T> / 2 +
+         lane % 2 * kLanes<T>;
+}
+template <class T, int Span, int Half>
+constexpr unsigned swap_spans(int lane) {
+  return (lane & Span ? kLanes<T> + lane - Span : lane) + Half * Span;
+}
+
+// Transposes each square of 16 bytes in `rows[0 .. kQuad)`.
+template <class T>
+INLINE void transpose_quads(Vec<T>* rows) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+  constexpr int half = kQuad<T> / 2;
+  UNROLL for (int round = 1; round < kQuad<T>; round *= 2) {
+    Vec<T> zipped[kQuad<T>];
+    UNROLL for (int i = 0; i < half; ++i) {
+      zipped[2 * i] = shuffle<zip_within_quads<T, 0>, T>(rows[i], rows[i + half], lanes);
+      zipped[2 * i + 1] = shuffle<zip_within_quads<T, 1>, T>(rows[i], rows[i + half], lanes);
+    }
+    UNROLL for (int i = 0; i < kQuad<T>; ++i) rows[i] = zipped[i];
+  }
+}
+
+template <class T, int Span = kQuad<T>>
+INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  if constexpr (Span < kLanes<T>) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      if (i & Span) continue;
+      const Vec<T> a = rows[i], b = rows[i | Span];
+      rows[i] = shuffle<swap_spans<T, Span, 0>, T>(a, b, lanes);
+      rows[i | Span] = shuffle<swap_spans<T, Span, 1>, T>(a, b, lanes);
+    }
+    transpose<T, 2 * Span>(rows);
+  } else {
+    UNROLL for (int i = 0; i < kLanes<T>; i += kQuad<T>) transpose_quads<T>(rows + i);
+  }
+}
+
+// Calls action(std::integral_constant<int, count>) for a count from 1 to Most.
+template <int Most, class Action>
+INLINE void with_constant(int count, Action action) {
+  if constexpr (Most > 0) {
+    if (count == Most) return action(std::integral_constant<int, Most>());
+    with_constant<Most - 1>(count, action);
+  }
+}
+
+// Uninitialised scratch memory that starts on a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(std::int64_t count) : owner_(new char[count * sizeof(T) + kCacheLine]) {
+    const auto address = reinterpret_cast<std::uintptr_t>(owner_.get());
+    data_ = reinterpret_cast<T*>(owner_.get() + kCacheLine - address % kCacheLine);
+  }
+  operator T*() const { return data_; }
+  T* get() const { return data_; }
+
+ private:
+  std::unique_ptr<char[]> owner_;
+  T* data_;
+};
+
+}  // namespace attention

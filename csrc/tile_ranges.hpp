@@ -1,0 +1,146 @@
+// All arithmetic on which keys some queries can see: tiles are empty, full or partial.
+#pragma once
+
+#include <bit>
+#include <limits>
+#include <vector>
+
+#include "call.hpp"
+
+namespace attention {
+
+// The order of summation, which gives a query the same bits on every path: keys are summed one by
+// one within a tile, tiles one by one within a segment, and segments are merged one by one. Both
+// start at multiples of their size, whatever the mask, the queries and the threads.
+constexpr int kKeyTile = 64;       // a tile of K or V at dim 128 is one L1 cache
+constexpr int kSegmentTiles = 12;  // the share of a long row that one thread takes at a time
+
+constexpr Index kNoTile = std::numeric_limits<Index>::max();
+
+// Keys [begin, end) of one tile, counted from the tile's first.
+struct TileKeys {
+  Index tile = kNoTile;
+  int begin = 0, end = 0;
+
+  Index first_key() const { return tile * kKeyTile; }
+  int count() const { return end - begin; }
+  bool empty() const { return begin >= end; }
+  int relative(Index key) const {
+    return static_cast<int>(std::clamp<Index>(key - first_key(), 0, kKeyTile));
+  }
+};
+
+// The least and greatest expiry in each tile. The greatest form a tree, so that stepping over any
+// number of expired tiles takes logarithmic time.
+class ExpiryIndex {
+ public:
+  ExpiryIndex(const Tensor& expiry, Index keys) {
+    if (!expiry) return;
+    rows_ = expiry.shape[0];
+    leaves_ = std::bit_ceil<std::uint64_t>(ceil_div(keys, kKeyTile));
+    least_.resize(rows_ * leaves_);
+    greatest_.resize(rows_ * 2 * leaves_);
+    for (Index row = 0; row < rows_; ++row) {
+      Index* tree = &greatest_[row * 2 * leaves_];
+      for (Index first = 0; first < keys; first += kKeyTile) {
+        Index least = std::numeric_limits<Index>::max(), greatest = 0;
+        for (Index key = first; key < std::min(first + kKeyTile, keys); ++key) {
+          least = std::min(least, expiry.get<Index>(row, key));
+          greatest = std::max(greatest, expiry.get<Index>(row, key));
+        }
+        least_[row * leaves_ + first / kKeyTile] = least;
+        tree[leaves_ + first / kKeyTile] = greatest;
+      }
+      for (Index node = leaves_ - 1; node > 0; --node) {
+        tree[node] = std::max(tree[2 * node], tree[2 * node + 1]);
+      }
+    }
+  }
+
+  bool any_expired(Index batch, Index tile, Index query) const {
+    return rows_ && least_[row_of(batch) * leaves_ + tile] <= query;
+  }
+
+  // The first tile from `tile` on with a key that has not expired for `query`.
+  Index next_live(Index batch, Index tile, Index query) const {
+    if (!rows_) return tile;
+    if (tile >= leaves_) return kNoTile;
+    const Index* tree = &greatest_[row_of(batch) * 2 * leaves_];
+    Index node = leaves_ + tile;
+    while (tree[node] <= query) {
+      node >>= std::countr_one<std::uint64_t>(node);  // up while it is a right child
+      if (node++ == 0) return kNoTile;
+    }
+    while (node < leaves_) node = tree[2 * node] > query ? 2 * node : 2 * node + 1;
+    return node - leaves_;
+  }
+
+ private:
+  Index row_of(Index batch) const { return rows_ == 1 ? 0 : batch; }
+
+  Index rows_ = 0, leaves_ = 0;
+  std::vector<Index> least_, greatest_;
+};
+
+// What a few neighbouring queries see, from the extremes of their bounds.
+class Reach {
+ public:
+  Reach() = default;
+  Reach(const ExpiryIndex& expiry, Index batch, Index kept, Index first_query, Index last_query)
+      : expiry_(&expiry),
+        batch_(batch),
+        kept_(kept),
+        first_query_(first_query),
+        last_query_(last_query) {}
+
+  void include(Index start, Index stop) {
+    if (start < stop) any_begin_ = std::min(any_begin_, start);
+    if (start < stop || kept_) any_end_ = std::max(any_end_, stop);
+    all_begin_ = std::max(all_begin_, start);
+    all_end_ = std::min(all_end_, stop);
+  }
+
+  // The first tile from `tile` on that is not empty.
+  Index next_tile(Index tile) const {
+    for (;;) {
+      if (tile * kKeyTile >= kept_) tile = std::max(tile, any_begin_ / kKeyTile);
+      if (tile >= ceil_div(any_end_, kKeyTile)) return kNoTile;
+      const Index live = expiry_->next_live(batch_, tile, first_query_);
+      if (live == tile || live == kNoTile) return live;
+      tile = live;
+    }
+  }
+
+  // The part of a tile that is worth computing.
+  TileKeys keys_in(Index tile) const {
+    TileKeys keys{tile};
+    if (next_tile(tile) != tile) return keys;
+    keys.begin = keys.relative(kept_) ? 0 : keys.relative(any_begin_);
+    keys.end = keys.relative(any_end_);
+    if (keys.relative(any_begin_) == kKeyTile) keys.end = std::min(keys.end, keys.relative(kept_));
+    return keys;
+  }
+
+  // Of `keys`, those that some query's start hides, and those that some query's stop hides.
+  TileKeys before_a_start(TileKeys keys) const {
+    return {keys.tile, std::max(keys.begin, keys.relative(kept_)),
+            std::min(keys.end, keys.relative(all_begin_))};
+  }
+  TileKeys past_a_stop(TileKeys keys) const {
+    return {keys.tile, std::max(keys.begin, keys.relative(all_end_)), keys.end};
+  }
+  bool any_expired(TileKeys keys) const {
+    return expiry_->any_expired(batch_, keys.tile, last_query_);
+  }
+  bool is_partial(TileKeys keys) const {
+    return !before_a_start(keys).empty() || !past_a_stop(keys).empty() || any_expired(keys);
+  }
+
+ private:
+  const ExpiryIndex* expiry_ = nullptr;
+  Index batch_ = 0, kept_ = 0, first_query_ = 0, last_query_ = 0;
+  Index any_begin_ = kNoTile, any_end_ = 0;
+  Index all_begin_ = 0, all_end_ = kNoTile;
+};
+
+}  // namespace attention
