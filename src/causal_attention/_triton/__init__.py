@@ -1,0 +1,90 @@
+"""The Triton back end: the `forward` and `backward` of `_cpu.py`, on tensors.
+
+    weights.py            `weights`, as attention over columns of the identity
+    launch.py             grids, workspaces and the launches
+    forward_kernels.py    prefill and decode, and the merge of split keys
+    backward_kernels.py   the gradient of q, then those of k and v
+    steps.py              load, score, hide, drop: what all the kernels share
+    walk.py               which tiles a program visits
+    tables.py             masks with arrays, sorted into tiles on the host
+    arguments.py          the values that the kernels take
+    plans.py              tile sizes
+
+A *slab* is one KV head of one batch row. Its *rows* are the queries of every head in the group,
+interleaved: row r is query `r // group` of the group's head `r % group`. One tile of K and V thus
+serves the whole group, and a decode step fills a tile with heads.
+"""
+
+import torch
+from torch import Tensor
+
+from .._problem import Problem
+from . import launch, weights
+from .plans import INTERPRETED, MAX_DIM
+
+_MAX_TOKENS = 2**30  # rows and keys are counted in 32 bits; offsets into memory have 64
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor | None,
+    stats: Tensor | None,
+) -> None:
+    """Fills `out`, and `lse` and `stats` where given; those two are contiguous."""
+    _check_supported(q, k, v, problem)
+    with torch.cuda.device_of(q):
+        (weights if problem.weights_only else launch).forward(q, k, v, problem, out, lse, stats)
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    saved: tuple[Tensor, ...],
+    incoming: tuple[Tensor | None, ...],
+    gradients: tuple[Tensor | None, ...],
+) -> None:
+    """Fills `gradients` from `saved` = (out, stats) and `incoming` = (grad_out, grad_lse or None).
+
+    `gradients` is (grad_q, grad_k, grad_v, each query's share of grad_sinks or None). They may
+    have any floating type.
+    """
+    with torch.cuda.device_of(q):
+        run = (weights if problem.weights_only else launch).backward
+        run(q, k, v, problem, saved, incoming, gradients)
+
+
+def _check_supported(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> None:
+    if q.is_cpu and not INTERPRETED:
+        raise ValueError(
+            "q is on the CPU and CAUSAL_ATTENTION_BACKEND is 'triton'; expected a CUDA tensor, "
+            "or TRITON_INTERPRET=1 as well"
+        )
+    if q.dtype == torch.float64:
+        raise TypeError("q is float64; the Triton back end expects float32, float16 or bfloat16")
+    if q.dtype == torch.bfloat16 and INTERPRETED:
+        raise TypeError(
+            "q is bfloat16, which Triton's interpreter multiplies wrongly; "
+            "expected float32 or float16 while TRITON_INTERPRET is set"
+        )
+    for name, dim in (("q", q.shape[3]), ("v", v.shape[3])):
+        if dim > MAX_DIM:
+            raise ValueError(f"{name} has dim {dim}; the Triton back end expects at most {MAX_DIM}")
+    storage = problem.storage
+    if storage is not None and (storage.pages is not None or storage.query_starts is not None):
+        raise NotImplementedError(
+            f"PagedKVCache has no Triton kernel, and q is on {q.device}; "
+            "expected the CPU back end, or a KVCache"
+        )
+    rows = q.shape[2] * (q.shape[1] // k.shape[1])
+    keys = k.shape[2] if storage is None else storage.keys
+    if rows + keys > _MAX_TOKENS:
+        raise ValueError(
+            f"q has {rows} queries per KV head and k has {keys} keys; "
+            "the Triton back end expects at most 2**30 together"
+        )

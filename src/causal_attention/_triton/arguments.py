@@ -1,0 +1,106 @@
+"""The values that the kernels take. Triton compiles a field that is None out of the kernel."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._bounds import Bounds
+from .._problem import Problem
+
+
+class View(NamedTuple):
+    """A 4-D tensor and its strides."""
+
+    data: Any
+    batch: int
+    head: int
+    token: int
+    column: int
+
+
+class Inputs(NamedTuple):
+    q: View
+    k: View
+    v: View
+
+
+class Tables(NamedTuple):
+    """A mask with arrays, on the device. Its batch axis may have length 1."""
+
+    limits: Any  # int64 (batch, queries, 3): start, stop and position
+    expiry: Any  # int32 (batch, keys), or None
+    walks: Any  # int32 (batch, blocks, 4): a range of full tiles and a range in `partial_tiles`
+    partial_tiles: Any  # int32
+    batch_step: int  # 0 where all batch rows share the mask, else 1
+
+
+class Options(NamedTuple):
+    kv_heads: int
+    scale: float
+    softcap: Any
+    alibi: Any  # a View of (batch, heads, 1, 1), as is sinks
+    sinks: Any
+    bias: Any  # a View of (batch, heads, queries, keys)
+    drop_below: Any  # a 24-bit draw
+    survivor_scale: float
+    tables: Any  # None for plain and windowed masks
+
+
+class Call(NamedTuple):
+    """One call's `Bounds`, `Storage` and options.
+
+    Kernels take the fields one by one and put them together again. Triton specialises on every
+    integer inside a tuple, and would compile anew as these change from step to step.
+    """
+
+    options: Options
+    queries: Any
+    keys: Any
+    start: Any  # these three are added to the query's index, unless there are tables
+    stop: Any
+    position: Any
+    kept: Any  # keys that stay visible before start
+    gap_start: Any  # a cache has let go of `gap` keys from this one on
+    gap: Any
+    seed: Any
+
+
+UNSPECIALISED = Call._fields[1:]
+
+
+def view(tensor: Tensor) -> View:
+    tensor = tensor.resolve_neg()
+    return View(tensor, *tensor.stride())
+
+
+def describe_call(
+    q: Tensor, k: Tensor, problem: Problem, bounds: Bounds, tables: Tables | None
+) -> Call:
+    batch, heads, queries, _ = q.shape
+    storage = problem.storage
+    keys, gap_start, gap = (k.shape[2], 0, 0) if storage is None else storage[:3]
+
+    def per_head(values: Tensor | None) -> View | None:
+        return None if values is None else view(values[..., None, None].expand(batch, heads, 1, 1))
+
+    options = Options(
+        kv_heads=k.shape[1],
+        scale=problem.scale,
+        softcap=problem.softcap or None,
+        alibi=per_head(problem.alibi),
+        sinks=per_head(problem.sinks),
+        bias=None if problem.bias is None else view(problem.bias.expand(*q.shape[:3], keys)),
+        drop_below=int(problem.dropout * 2**24) if problem.dropout else None,
+        survivor_scale=1 / (1 - problem.dropout),
+        tables=tables,
+    )
+    start = stop = position = 0
+    if tables is None:
+        # Clipped so that they fit in 32 bits and still mean the same for every query.
+        start, stop = (min(max(bound, -queries), keys) for bound in bounds[:2])
+        position = bounds.position
+    seed = problem.seed if problem.dropout else 0
+    kept = min(bounds.kept, keys)
+    return Call(
+        options, queries, keys, start, stop, position, kept, min(gap_start, keys), gap, seed
+    )

@@ -1,0 +1,191 @@
+"""Forward: a program takes a tile of rows through its keys, or through one split of them."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import steps, walk
+from .arguments import UNSPECIALISED, Call, Inputs, Options, View
+from .steps import INF, LOG2_E, Rows
+from .walk import Block, Walk
+
+
+class Results(NamedTuple):
+    out: View
+    lse: Any  # or None, as may be stats
+    stats: Any
+
+
+class Softmax(NamedTuple):
+    """The running state of some rows. In memory, (batch, heads, queries, splits, ...) of each."""
+
+    total: Any  # the values, weighted by exp(score - row_max)
+    row_max: Any
+    row_sum: Any
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def attend(
+    inputs: Inputs, results: Results, parts: Softmax, call_options: Options,
+    queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
+    kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills `results`, or `parts` where those are given. The grid is (blocks, splits)."""
+    call = Call(call_options, queries, keys, start, stop, position, kept, gap_start, gap, seed)
+    block = walk.own_block(call, tl.cdiv(queries * plan.group, plan.row_tile), True)
+    row = block.index * plan.row_tile + tl.arange(0, plan.row_tile)[:, None]
+    rows = steps.find_rows(call, block, row, plan)
+    q = steps.load_rows(inputs.q, rows, plan.dim)
+    tiles = walk.over_keys(call, block, plan)
+
+    total = tl.full((plan.row_tile, plan.padded_value_dim), 0, tl.float32)
+    row_max = tl.full((plan.row_tile,), -INF, tl.float32)
+    row_sum = tl.full((plan.row_tile,), 0, tl.float32)
+
+    begin, end = _own_split(tiles.full_end - tiles.full_begin)
+    for tile in range(tiles.full_begin + begin, tiles.full_begin + end):
+        state = Softmax(total, row_max, row_sum)
+        total, row_max, row_sum, _ = _absorb(state, q, inputs, call, block, rows, tile, plan, False)
+
+    begin, end = _own_split(tiles.partials)
+    left_out = tl.full((plan.key_tile, 1), 0, tl.int32)
+    for number in tl.range(begin, end, num_stages=2):
+        tile = walk.partial_tile(call, tiles, number)
+        state = Softmax(total, row_max, row_sum)
+        total, row_max, row_sum, v = _absorb(state, q, inputs, call, block, rows, tile, plan, True)
+        left_out |= steps.has_specials(v).to(tl.int32)
+    if tl.max(left_out) > 0:
+        total = _add_visible_specials(total, inputs.v, call, block, rows, tiles, plan)
+
+    if plan.scale_late:
+        row_max *= call.options.scale
+    if parts is None:
+        _finish(Softmax(total, row_max[:, None], row_sum[:, None]), results, call, rows, plan)
+    else:
+        part = rows.flat * tl.num_programs(1) + tl.program_id(1)
+        column = tl.arange(0, plan.padded_value_dim)[None, :]
+        tl.store(parts.total + part * plan.padded_value_dim + column, total, rows.exists)
+        tl.store(parts.row_max + part, row_max[:, None], rows.exists)
+        tl.store(parts.row_sum + part, row_sum[:, None], rows.exists)
+
+
+@triton.jit(do_not_specialize=("splits", *UNSPECIALISED))
+def merge_splits(
+    parts: Softmax, splits: tl.tensor, most_splits: tl.constexpr, results: Results,
+    call_options: Options,
+    queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
+    kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills `results` from `parts`. Each program reads all the splits of one row at once."""
+    call = Call(call_options, queries, keys, start, stop, position, kept, gap_start, gap, seed)
+    block = walk.own_block(call, queries * plan.group, False)
+    rows = steps.find_rows(call, block, tl.full((1, 1), 0, tl.int32) + block.index, plan)
+    split, column = tl.arange(0, most_splits)[:, None], tl.arange(0, plan.padded_value_dim)[None, :]
+    part = rows.flat * splits + split
+    totals = tl.load(parts.total + part * plan.padded_value_dim + column, split < splits, 0.0)
+    maxima = tl.load(parts.row_max + part, split < splits, -INF)
+    sums = tl.load(parts.row_sum + part, split < splits, 0.0)
+
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    shares = tl.exp(maxima - _shift(row_max))
+    total = tl.sum(totals * shares, 0, keep_dims=True)
+    row_sum = tl.sum(sums * shares, 0, keep_dims=True)
+    _finish(Softmax(total, row_max, row_sum), results, call, rows, plan)
+
+
+@triton.jit
+def _absorb(
+    state: Softmax,
+    q: tl.tensor,
+    inputs: Inputs,
+    call: Call,
+    block: Block,
+    rows: Rows,
+    tile: tl.tensor,
+    plan: tl.constexpr,
+    partial: tl.constexpr,
+) -> tl.tuple:
+    """Scores a tile, hides, updates the softmax and adds the values. Returns the state and V."""
+    first, lane = tile * plan.key_tile, tl.arange(0, plan.key_tile)[None, :]
+    k = steps.load_keys(inputs.k, call, block, first, plan.dim, plan, partial)
+    dots = steps.product(q, tl.trans(k.to(q.dtype)))
+    scores, _ = steps.score(dots, call, rows, first, lane, plan)
+    if partial:
+        scores = tl.where(steps.sees(call, rows, first + lane), scores, -INF)
+
+    # Subtracting before scaling keeps the greatest exponent at exactly 0, however huge the scores.
+    to_base_2 = call.options.scale * LOG2_E if plan.scale_late else LOG2_E
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    shift = _shift(row_max)
+    weights = tl.exp2((scores - shift[:, None]) * to_base_2)
+    rescale = tl.exp2((state.row_max - shift) * to_base_2)
+    row_sum = tl.fma(state.row_sum, rescale, tl.sum(weights, 1))
+
+    if call.options.drop_below is not None:
+        weights = tl.where(steps.survives(call, rows, first + lane), weights, 0.0)
+    v = steps.load_keys(inputs.v, call, block, first, plan.value_dim, plan, partial)
+    v = v.to(q.dtype)
+    addends = steps.without_specials(v) if partial else v
+    total = steps.product(weights.to(q.dtype), addends, state.total * rescale[:, None])
+    return total, row_max, row_sum, v
+
+
+@triton.jit
+def _add_visible_specials(
+    total: tl.tensor,
+    values: View,
+    call: Call,
+    block: Block,
+    rows: Rows,
+    tiles: Walk,
+    plan: tl.constexpr,
+) -> tl.tensor:
+    """Gives the NaN and Inf that partial tiles left out of V to the rows that see them.
+
+    Every other sum keeps its bits. NaN counts as both infinities, which add up to it.
+    """
+    begin, end = _own_split(tiles.partials)
+    for step in tl.range(2 * begin, 2 * end, num_stages=1):
+        first = walk.partial_tile(call, tiles, step // 2) * plan.key_tile
+        sign = tl.where(step % 2 == 0, 1.0, -1.0)
+        v = steps.load_keys(values, call, block, first, plan.value_dim, plan, True)
+        is_special = tl.where(v.to(tl.float32) * sign < INF, 0.0, 1.0)
+        visible = steps.sees(call, rows, first + tl.arange(0, plan.key_tile)[None, :])
+        seen = tl.dot(tl.where(visible, 1.0, 0.0).to(tl.float16), is_special.to(tl.float16))
+        total = tl.where(seen > 0, total + sign * INF, total)
+    return total
+
+
+@triton.jit
+def _finish(state: Softmax, results: Results, call: Call, rows: Rows, plan: tl.constexpr) -> None:
+    """Adds the sink, divides and stores."""
+    row_max, row_sum, factor = state.row_max, state.row_sum, call.options.survivor_scale
+    if call.options.sinks is not None:
+        sink = steps.load_per_head(call.options.sinks, rows)
+        row_max = tl.maximum(row_max, sink)
+        rescale = tl.exp(state.row_max - _shift(row_max))
+        row_sum = row_sum * rescale + tl.exp(sink - _shift(row_max))
+        factor = rescale * factor
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)  # a row that sees nothing has a total of 0
+    steps.store_rows(results.out, rows, state.total * tl.div_rn(factor, divisor), plan.value_dim)
+    if results.lse is not None:
+        tl.store(results.lse + rows.flat, row_max + tl.log(divisor), rows.exists)
+    if results.stats is not None:
+        tl.store(results.stats + 2 * rows.flat, row_max, rows.exists)
+        tl.store(results.stats + 2 * rows.flat + 1, row_sum, rows.exists)
+
+
+@triton.jit
+def _shift(row_max: tl.tensor) -> tl.tensor:
+    """What to subtract from the scores: never -inf, which would turn hidden ones into NaN."""
+    return tl.where(row_max == -INF, 0.0, row_max)
+
+
+@triton.jit
+def _own_split(count: tl.tensor) -> tl.tuple:
+    """This program's even share of `count` tiles."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    each, spare = count // splits, count % splits
+    begin = split * each + tl.minimum(split, spare)
+    return begin, begin + each + (split < spare).to(tl.int32)
