@@ -1,0 +1,51 @@
+"""The sessions that the command's pages show are what it prints."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from command_support import ROOT, run
+
+from causal_attention._cli import limits
+
+PAGES = ["command.md", "walkthrough.md"]
+
+
+def sessions(page):
+    """(command line, output) for each `$` line of each console block."""
+    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return [entry.split("\n", 1) for block in blocks for entry in ("\n" + block).split("\n$ ")[1:]]
+
+
+def play(line):
+    """Runs a pipeline of `cat`, `printf` and the command."""
+    stream, warnings = "", ""
+    for stage in line.split(" | "):
+        program, *arguments = shlex.split(stage)
+        if program == "cat":
+            stream = (ROOT / arguments[0]).read_text()
+        elif program == "printf":
+            stream = arguments[0].replace(r"\n", "\n")
+        else:
+            assert program == "causal-attention"
+            _, stream, warnings = run(*arguments, stdin=stream)
+    return warnings + stream
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_shown_output_is_true(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    assert sessions(page)
+    for line, shown in sessions(page):
+        assert play(line).rstrip("\n") == shown.rstrip("\n"), line
+
+
+def test_every_option_and_limit_is_documented():
+    page = (ROOT / "docs/command.md").read_text()
+    for option in set(re.findall(r"--[a-z-]+", run("--help").out)):
+        assert option in page
+    for name, limit in vars(limits).items():
+        if name.startswith("MAX_"):
+            assert f"{limit:,}" in page, name

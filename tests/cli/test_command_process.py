@@ -1,0 +1,91 @@
+"""What only a real process shows: imports, pipes and redirections."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from command_support import COMMAND, IDENTITY, IDENTITY_OUTPUT, as_text, run, run_process
+
+from causal_attention._cli import command
+
+SLOW_IMPORTS = {"rich", "matplotlib", "safetensors", "ml_dtypes", "torch", "jax"}
+
+
+def test_a_plain_run_imports_nothing_slow():
+    program = (
+        "import sys, causal_attention._cli as c; c.main(); print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], input=IDENTITY, capture_output=True, text=True
+    )
+    assert done.stdout == IDENTITY_OUTPUT
+    assert not SLOW_IMPORTS & set(done.stderr.split())
+
+
+def test_bad_input_ends_the_process_with_status_2():
+    done = run_process(input="2 2\n1 x\n")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "causal-attention: error: line 2: row 1 of Q has 'x'; expected a number\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [([], 2), ([], 3000), (["--explain"], 2), (["--version"], 2)]
+)
+def test_a_closed_pipe_is_quiet(options, rows):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = run_process(*options, input=as_text(*[[[1]] * rows] * 3), stdout=writing)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line():
+    with open("/dev/full", "w") as full:
+        done = run_process(input=IDENTITY, stdout=full)
+    assert done.returncode == 2
+    assert done.stderr.startswith("causal-attention: error: cannot write the output: ")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_file_redirected_to_standard_input_is_not_overwritten(tmp_path):
+    path = tmp_path / "input.txt"
+    path.write_text(IDENTITY)
+    with path.open() as file:
+        done = run_process("-o", path, stdin=file)
+    assert done.returncode == 2 and "would overwrite the input" in done.stderr
+    assert path.read_text() == IDENTITY
+
+
+def test_typed_input_ends_at_the_first_ctrl_d():
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, IDENTITY.encode() + b"\x04")
+    done = run_process(stdin=terminal)
+    os.close(keyboard)
+    os.close(terminal)
+    assert done.stdout == IDENTITY_OUTPUT and "Ctrl-D" in done.stderr
+
+
+def test_tokens_survive_an_ascii_terminal():
+    printed = subprocess.check_output(
+        [*COMMAND, "--explain", "--tokens", "caf\xe9 au"],
+        input=IDENTITY.encode(),
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+    )
+    assert rb"caf\xe9" in printed
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (KeyboardInterrupt, (130, "", "")),
+        (MemoryError, (2, "", "causal-attention: error: not enough memory for this input\n")),
+    ],
+)
+def test_ctrl_c_and_lack_of_memory_leave_no_traceback(monkeypatch, event, expected):
+    def interrupted(exercise):
+        raise event
+
+    monkeypatch.setattr(command, "solve", interrupted)
+    assert run(stdin=IDENTITY) == expected
