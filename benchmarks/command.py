@@ -1,6 +1,7 @@
 """The command's start-up beside `import numpy`, and how its reader scales with the text."""
 
 import functools
+import os
 import subprocess
 import sys
 import sysconfig
@@ -34,12 +35,14 @@ FORMS: dict[str, Callable[[np.ndarray], str]] = {
 }
 
 
-def start_up(rounds: int) -> None:
+def start_up(rounds: int, folder: Path) -> None:
     programs: dict[str, list[str | Path]] = {
         "numpy": [sys.executable, "-c", "import numpy"],
         "command": [Path(sysconfig.get_path("scripts"), "causal-attention"), IDENTITY],
     }
-    run = functools.partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+    # Both start from cached bytecode, as installed packages do.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
+    run = functools.partial(subprocess.run, check=True, stdout=subprocess.DEVNULL, env=env)
     best = race({name: functools.partial(run, words) for name, words in programs.items()}, rounds)
     ratio = best["command"] / best["numpy"]
     print_table(
@@ -85,8 +88,8 @@ def reader_scaling(rounds: int, folder: Path) -> None:
 
 
 def main(rounds: int = 7) -> None:
-    start_up(3 * rounds)  # starting a process varies more than a call does
     with tempfile.TemporaryDirectory() as folder:
+        start_up(3 * rounds, Path(folder))  # starting a process varies more than a call does
         reader_scaling(rounds, Path(folder))
 
 

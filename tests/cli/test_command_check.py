@@ -119,6 +119,12 @@ def test_dropped_zeros_do_not_loosen_the_comparison(check):
     assert check(IDENTITY, "1 0\n0.3302 0.7").status == 1
 
 
+def test_a_difference_is_shown_at_the_precision_of_its_cell(check):
+    result = check("1 2\n1 1\n1 1\n123.456 0.001", "1.2399e+02 1.0000e-03")
+    assert "is 123.99; expected 123.46 (1 of 2 numbers differs)" in result.out
+    assert "is nan; expected 0.12500" in check("1 1\n1\n1\n0.125", "[nan]").out
+
+
 def test_an_answer_without_decimals_passes_with_a_caution(check):
     result = check(IDENTITY, "1 0\n0 1")
     assert result.status == 0 and "print more" in result.out

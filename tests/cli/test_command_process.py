@@ -30,7 +30,8 @@ def test_bad_input_ends_the_process_with_status_2():
 
 
 @pytest.mark.parametrize(
-    ("options", "rows"), [([], 2), ([], 3000), (["--explain"], 2), (["--version"], 2)]
+    ("options", "rows"),
+    [([], 2), ([], 3000), (["--explain"], 2), (["--version"], 2), (["-o", "/dev/stdout"], 2)],
 )
 def test_a_closed_pipe_is_quiet(options, rows):
     reading, writing = os.pipe()

@@ -39,6 +39,7 @@ SPELLINGS = {
     "blank lines": "\n \n" + CLEAN.replace("\n", "\n\n"),
     "comments": "# 3 3\n" + CLEAN.replace("\n", " # Q: [1\n"),
     "titles": "Homework 3: Q, K and V\n2024-01-05\n=====\n[draft]\nn d\n" + CLEAN,
+    "Markdown fence": f"```text\n{CLEAN}```\n",
     "header and labels": "2 2\n" + LABELLED,
     "labels": LABELLED,
     "bare labels": LABELLED.replace(":", ",").lower(),
@@ -77,7 +78,7 @@ def test_one_matrix_may_serve_as_all_three():
 
 
 def test_the_header_settles_what_a_comma_means():
-    assert read("1 1\n0,5\n1,25\n-2,5") == [[[0.5]], [[1.25]], [[-2.5]]]
+    assert read("1 2\n0,5 1\n1,25;2\n-2,5 3,5") == [[[0.5, 1]], [[1.25, 2]], [[-2.5, 3.5]]]
     assert read("1,2\n0,5\n1,250\n-2,5") == [[[0, 5]], [[1, 250]], [[-2, 5]]]
 
 
@@ -125,6 +126,10 @@ REST = "\nK = [[1, 0], [0, 1]]\nV = [[1, 0], [0, 1]]"
         ("1 2\n1,,0\n", "line 2: row 1 of Q has an empty cell"),
         ("1 4\n0,5 1,5\n", "has '0,5', where the comma could be a decimal comma or a separator"),
         ("1 2\n1,234;5\n", "has '1,234', where the comma could be a decimal comma, a thousands"),
+        ("1 3\n1.234,5;6\n", "has '1.234,5', where the comma could be a decimal comma, a thous"),
+        ("1 1\n0,5\n", "has '0,5', where the comma could be a decimal comma or a separator"),
+        ("2 1\nQ = [[1,0],[0,1]]", "row 1 of Q has 2 numbers; expected 1, as the header says"),
+        ("Q = [[1],[2,3]]", "row 2 of Q has 2 numbers; expected 1, like the rows before it"),
         ("1 2\n0,5,1,5\n", "row 1 of Q has 4 numbers; expected 2"),
         ("Q:\n0,5\n1,5\n", "line 2: row 1 of Q has '0,5', where the comma could be a decimal"),
         ("Q:\n0,5;1,5\n", "where the comma could be a decimal comma"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .limits import MAX_DECIMALS
 from .messages import CommandError, counted
 from .rows import Row, RowReader
 from .sources import naming, read_text, suffix
@@ -19,16 +20,17 @@ class Answer(NamedTuple):
     decimals: int  # the most in any cell
     digits: int  # the most significant digits in any cell
 
-    def last_place(self) -> np.ndarray:
-        """The value of each cell's last digit.
+    def cell_decimals(self) -> np.ndarray:
+        """The decimals to which each cell is held.
 
         Cells are judged together, because prints drop trailing zeros: the `0.5` beside a `0.3302`
-        means 0.5000. The finer of "so many decimals" and "so many digits" would wrong either
-        `%f` or `%g`, so each cell gets the coarser.
+        means 0.5000. A print keeps either so many decimals (`%f`) or so many digits (`%g`), and
+        a cell is held to the looser of the two.
         """
         with np.errstate(all="ignore"):
             magnitude = np.floor(np.log10(np.abs(self.numbers)))
-            return np.asarray(10.0 ** np.fmax(-self.decimals, magnitude + 1 - self.digits))
+        by_digits = np.where(np.isfinite(magnitude), self.digits - 1 - magnitude, np.inf)
+        return np.asarray(np.minimum(self.decimals, by_digits))
 
 
 def read_answer(path: str, width: int) -> Answer:
@@ -64,6 +66,8 @@ def parse_answer(text: str, width: int) -> Answer:
         raise reader.error(
             "the answer has no numbers; expected one row per query", reader.line or 1
         )
+    if decimals == -_FLOAT64_PLACES:  # nothing but nan and inf
+        decimals = MAX_DECIMALS
     return Answer(np.frombuffer(numbers).reshape(rows, -1), decimals, digits)
 
 

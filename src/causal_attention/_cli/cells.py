@@ -9,7 +9,9 @@ from .messages import quoted
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]*)?")
+_THOUSANDS = re.compile(
+    r"[+-]?[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+(?:\.[0-9]*)?|(?:\.[0-9]{3})+,[0-9]+)"
+)
 _SPACED_THOUSANDS = re.compile(r"[0-9]\s(0[0-9]{2})(?![0-9])")
 _TIGHT_COMMA = re.compile(r"[0-9],[0-9]")
 _LOOSE_COMMA = re.compile(r"(?<![0-9]),|,(?![0-9])")
@@ -47,9 +49,10 @@ def split_cells(text: str, width: int | None, in_brackets: bool) -> list[str]:
     if not all(_DECIMAL_COMMA.fullmatch(group) or group in thousands for group in joined):
         return cells
     only_commas = text.count(",") == len(cells) - 1
-    if only_commas and (len(cells) == width or (in_brackets and len(groups) != width)):
+    if only_commas and (in_brackets or len(cells) == width):
         return cells
-    if len(groups) == width and not thousands:
+    # Only another separator in the same row shows that its commas are not separators.
+    if len(groups) == width and len(groups) > 1 and not thousands:
         return [group.replace(",", ".") for group in groups]
     if only_commas and width is not None and len(groups) != width:
         return cells  # neither reading fits, and the count says so more plainly
@@ -57,7 +60,7 @@ def split_cells(text: str, width: int | None, in_brackets: bool) -> list[str]:
     roles = "a decimal comma, a thousands mark" if thousands else "a decimal comma"
     raise CellError(
         f"has {quoted(suspect)}, where the comma could be {roles} or a separator; "
-        "expected decimal points, and a space after each comma that separates"
+        "expected numbers like 1234.5, and a space after each comma that separates"
     )
 
 

@@ -33,7 +33,8 @@ def _differences(
     """The cells that are off by more than `places` units of their last digit, plus noise."""
     largest = np.abs(expected).max(axis=-1, keepdims=True, where=np.isfinite(expected), initial=0)
     error = np.abs(answer.numbers - expected)
-    is_close = np.isfinite(error) & (error <= places * answer.last_place() + noise * largest)
+    tolerance = places * 10.0 ** -answer.cell_decimals() + noise * largest
+    is_close = np.isfinite(error) & (error <= tolerance)
     return np.asarray(~is_close & (np.isfinite(answer.numbers) | np.isfinite(expected)))
 
 
@@ -51,7 +52,8 @@ def _first_difference(answer: Answer, output: np.ndarray, differs: np.ndarray) -
     where = f"row {row + 1}, column {column + 1}"
     if head:
         where += f" of {head_name(tuple(head))}"
-    form = f"z.{max(answer.decimals, 0)}f" if answer.decimals <= MAX_DECIMALS else "z"
+    decimals = answer.cell_decimals().flat[cell]
+    form = f"z.{int(max(decimals, 0))}f" if decimals <= MAX_DECIMALS else "z"
     count = int(differs.sum())
     return (
         f"Wrong: {where} is {answer.numbers.flat[cell]:{form}}; "
@@ -73,7 +75,7 @@ def _diagnosis(answer: Answer, exercise: Exercise, right: np.ndarray) -> list[st
     if is_small:
         found = [description for description, output in mistaken_outputs(exercise) if fits(output)]
     if fits(right, places=1):
-        found.append("Only the last digit is off: it was cut, or a step was rounded on the way.")
+        found.append("Only the last digit is off: it was cut, or the input or a step was rounded.")
     if not found and not is_small:
         return [f"Mistakes are looked for in inputs of up to {MAX_DIAGNOSED_WEIGHTS:,} weights."]
     if not found:

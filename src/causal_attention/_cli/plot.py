@@ -23,6 +23,7 @@ _MAX_NUMBERED = 12  # cells on a side that still have room for their numbers
 _MAX_NUMBERED_MAPS = 16
 _MAX_TICKS = 32
 _INCHES_PER_CELL = 0.5
+_INCHES_PER_LETTER = 0.08
 _GRID_INCHES = 20  # the most that the maps of a grid take up, side by side
 _HIDDEN_FACE, _HIDDEN_LINES = "#d9d9d9", "#b3b3b3"
 
@@ -71,7 +72,9 @@ def draw(exercise: Exercise, labels: Labels | None) -> "Figure":
     is_small = cells <= _MAX_NUMBERED
     is_numbered = is_small and exercise.heads <= _MAX_NUMBERED_MAPS
     side = min(max(cells * _INCHES_PER_CELL, 3), 6, _GRID_INCHES / columns)
-    size = (columns * (side + 0.5) + 1.3, rows * (side + 0.5) + 0.9)
+    longest_label = max(map(len, labels.keys)) if labels else 0
+    panel = side + 0.5 + longest_label * _INCHES_PER_LETTER
+    size = (columns * panel + 1.3, rows * panel + 0.9)
     figure = Figure(figsize=size, dpi=150 if exercise.heads == 1 else 100, layout="compressed")
     # Long rows spread their weight thinly, and a linear scale would show them as blank.
     norm = Normalize(0, 1) if is_small else PowerNorm(0.4, 0, 1)
@@ -95,7 +98,7 @@ def draw(exercise: Exercise, labels: Labels | None) -> "Figure":
         most_ticks = min(_MAX_TICKS, int(side * 6))
         _mark_tokens(axes.xaxis, exercise.keys, labels and labels.keys, most_ticks)
         _mark_tokens(axes.yaxis, exercise.queries, labels and labels.queries, most_ticks)
-        if labels and (not is_numbered or max(map(len, labels.keys)) > 5):
+        if labels and (not is_numbered or longest_label > 5):
             axes.tick_params(axis="x", labelrotation=90)
         if place + columns >= exercise.heads:
             axes.set_xlabel("key")

@@ -3,7 +3,7 @@
     text    = title lines, then labels and rows
     label   = Q, K or V, followed by ":" or "=" or alone on its line
     row     = numbers up to the end of the line or, within brackets, up to the "]"
-    ignored = "#" comments, and "array(" or "tensor(" with its keywords and ")"
+    ignored = "#" comments, Markdown fences, and "array(" or "tensor(" with its keywords and ")"
 
 Each character is looked at a fixed number of times, and only one row is held at once.
 """
@@ -28,6 +28,7 @@ _MARK = re.compile(
 _MAY_HOLD_MARK = re.compile(r"[\[\]():=]")
 _LONE_LABEL = re.compile(r"[\s,;]*([qkv])[\s,;]*", re.IGNORECASE)
 _STARTS_DATA = re.compile(rf"[\s,;]*(?:{_LABEL}|{_CALL}|\[\s*(?:[-+.0-9\[]|nan|$))", re.IGNORECASE)
+_BLANK = re.compile(r"[\s,;]*(?:```\w*[\s,;]*)?")
 _WORD = re.compile(r"[^\s,;\[\]]+")
 _LINE = re.compile(r"([^\r\n#]*)[^\r\n]*(?:\r\n?|\n|\Z)")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", '"': " "}
@@ -71,7 +72,7 @@ class RowReader:
             line = match[1]
             for spelling, plain in _SPELLINGS.items():
                 line = line.replace(spelling, plain)
-            if not _WORD.search(line) and not _MAY_HOLD_MARK.search(line):
+            if _BLANK.fullmatch(line):
                 continue
             self.line = number
             if lone := _LONE_LABEL.fullmatch(line):

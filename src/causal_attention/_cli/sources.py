@@ -36,6 +36,8 @@ def naming(path: str) -> Iterator[None]:
     prefix = "" if path == STANDARD_STREAM else f"{path}: "
     try:
         yield
+    except BrokenPipeError:
+        raise  # as quiet behind -o as on standard output
     except OSError as error:
         raise CommandError(f"{prefix or 'standard input: '}{error.strerror or error}") from None
     except CommandError as error:
