@@ -16,7 +16,7 @@ from .plans import Plan
 
 _MOST_SPLITS = 64  # the merge holds them all in registers
 _LEAST_KEYS_PER_SPLIT = 256  # fewer would not repay the merge's launch
-_DECODE_ROWS = 32  # tiles this small wait on memory, so several should share each processor
+_DECODE_ROWS = 32  # tiles this small wait on memory, and two fit on each processor
 
 
 def forward(
@@ -81,8 +81,8 @@ def backward(
         plan = plans.choose("grad_kv", q, v, problem)
         call, _ = _prepare(q, k, problem, plan, by_keys=True)
         grid = (slabs * _tiles(k.shape[2], plan.key_tile),)
-        arguments = (inputs, notes, rows, view(grad_k), view(grad_v))
-        _launch(differentiate_keys, grid, arguments, call, plan)
+        targets = view(grad_k), view(grad_v)
+        _launch(differentiate_keys, grid, (inputs, notes, rows, *targets), call, plan)
 
 
 def _prepare(
@@ -100,7 +100,7 @@ def _prepare(
 
 def _count_splits(q: Tensor, blocks: int, keys: int, plan: Plan) -> int:
     """Into how many parts to split each block's keys, so that few blocks still fill the GPU."""
-    room = plans.describe(q.device).processors * (4 if plan.row_tile <= _DECODE_ROWS else 1)
+    room = plans.describe(q.device).processors * (2 if plan.row_tile <= _DECODE_ROWS else 1)
     return max(1, min(room // blocks, keys // _LEAST_KEYS_PER_SPLIT, _MOST_SPLITS))
 
 

@@ -59,9 +59,9 @@ def on_device(
         if place not in found:
             found[place] = _upload(limits, q), None if expiry is None else _upload(expiry, q)
         walks, partial_tiles = sort_tiles(limits, expiry, bounds.kept, keys, tiling)
-        lists = _upload(walks, q), _upload(partial_tiles, q)
+        tensors = (*found[place], _upload(walks, q), _upload(partial_tiles, q))
         longest = (walks[..., 1::2] - walks[..., ::2]).sum(-1).max(initial=0)
-        found[place, tiling] = Tables(*found[place], *lists, int(len(limits) > 1)), int(longest)
+        found[place, tiling] = Tables._make((*tensors, int(len(limits) > 1))), int(longest)
     return found[place, tiling]  # type: ignore[no-any-return]
 
 
@@ -99,11 +99,9 @@ def sort_tiles(
     for first in range(0, len(walks) if tiles else 0, step):
         chunk = walks[first : first + step]
         owners = np.divmod(np.arange(first, first + len(chunk)), blocks)
-        live, full = _classify(
-            *(_select(x, *owners, not tiling.by_keys) for x in (query, start, stop)),
-            *(_select(x, *owners, tiling.by_keys) for x in (key, expires)),
-            kept,
-        )
+        of_rows = [_select(x, *owners, not tiling.by_keys) for x in (query, start, stop)]
+        of_keys = [_select(x, *owners, tiling.by_keys) for x in (key, expires)]
+        live, full = _classify(of_rows, of_keys, kept)
         begin, end = _longest_runs(full & (not tiling.all_partial))
         tile = np.arange(tiles)
         partial = live & ((tile < begin[:, None]) | (tile >= end[:, None]))
@@ -127,9 +125,10 @@ def _select(extremes: Extremes, batch: np.ndarray, block: np.ndarray, own: bool)
 
 
 def _classify(
-    query: Extremes, start: Extremes, stop: Extremes, key: Extremes, expiry: Extremes, kept: int
+    of_rows: list[Extremes], of_keys: list[Extremes], kept: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where some query may see some key, and where every query sees every key."""
+    (query, start, stop), (key, expiry) = of_rows, of_keys
     live = (start.least <= key.most) | (key.least < kept)
     live &= (key.least < stop.most) & (query.least < expiry.most)
     full = (start.most <= key.least) | (key.most < kept)

@@ -55,7 +55,7 @@ def over_keys(call: Call, block: Block, plan: tl.constexpr) -> Walk:
         some = first + call.start, last + call.stop
         every = last + call.start, first + call.stop
         walk = _from_ranges(call, some, every, call.kept, call.keys, 1, plan.key_tile)
-    return walk
+    return walk  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def over_rows(call: Call, block: Block, plan: tl.constexpr) -> Walk:
         every_end = tl.where(last < call.kept, call.queries, first - call.start + 1)
         some, every = (first - call.stop + 1, some_end), (last - call.stop + 1, every_end)
         walk = _from_ranges(call, some, every, 0, call.queries, plan.group, plan.row_tile)
-    return walk
+    return walk  # type: ignore[no-any-return]
 
 
 @triton.jit
