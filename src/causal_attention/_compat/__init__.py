@@ -1,0 +1,1 @@
+"""Translations of other libraries' calls into a `Problem` on PyTorch tensors."""

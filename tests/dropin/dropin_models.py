@@ -1,0 +1,121 @@
+"""Tiny random models, each paired with an eager twin, and a record of the kernel's calls."""
+
+import contextlib
+import copy
+import functools
+from unittest import mock
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from causal_attention import _cpu
+from causal_attention.transformers import register
+
+OURS = "causal_attention"
+VOCABULARY = 64
+LAYERS = 2
+SPAN = 5  # of windows and chunks
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,  # large enough for attention to be far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_GROUPED = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+_MIXED = {
+    **_GROUPED,
+    "sliding_window": SPAN,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+DECODERS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": SPAN},
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "gemma3_text": {**_MIXED, "query_pre_attn_scalar": 4},
+    "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "llama4_text": {
+        **_GROUPED,
+        "intermediate_size_mlp": 32,
+        "num_local_experts": 2,
+        "attention_chunk_size": SPAN,
+        "no_rope_layers": [1, 0],
+    },
+    "deepseek_v3": {
+        "intermediate_size": 32,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": LAYERS,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+    },
+}
+
+
+def twins(config, auto_class=AutoModelForCausalLM):
+    """(ours, eager), with the same weights."""
+    register()
+    transformers.logging.set_verbosity_error()
+    models = []
+    for implementation in (OURS, "eager"):
+        torch.manual_seed(0)
+        model = auto_class.from_config(copy.deepcopy(config), attn_implementation=implementation)
+        models.append(model.eval())
+    return tuple(models)
+
+
+def tiny_config(family, **changes):
+    return AutoConfig.for_model(family, **_COMMON | DECODERS.get(family, {}) | changes)
+
+
+@functools.cache
+def decoder_twins(family):
+    return twins(tiny_config(family))
+
+
+def tokens(batch, length, seed=0):
+    return torch.randint(
+        2, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed)
+    )
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Yields the list of the problems that reach the CPU kernel."""
+    problems, forward = [], _cpu.forward
+
+    def record(q, k, v, problem, *rest):
+        problems.append(problem)
+        forward(q, k, v, problem, *rest)
+
+    with mock.patch.object(_cpu, "forward", record):
+        yield problems
+
+
+@contextlib.contextmanager
+def runs_without_dense_masks():
+    refuse = mock.patch("transformers.masking_utils.sdpa_mask", side_effect=AssertionError("dense"))
+    with kernel_calls() as problems, refuse:
+        yield
+    assert len(problems) >= LAYERS
+    assert all(problem.bias is None for problem in problems)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
+
+
+def gradients(model, loss):
+    named = dict(model.named_parameters())
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+    return {name: grad for name, grad in zip(named, found, strict=True) if grad is not None}

@@ -1,0 +1,142 @@
+"""Nine families of decoders against eager attention, in the ways that people use them."""
+
+import pytest
+import torch
+from dropin_models import (
+    DECODERS,
+    LAYERS,
+    assert_close,
+    decoder_twins,
+    gradients,
+    kernel_calls,
+    runs_without_dense_masks,
+    tokens,
+)
+from transformers import DynamicCache, StaticCache
+
+pytestmark = [
+    pytest.mark.parametrize("family", DECODERS),
+    pytest.mark.filterwarnings("error:.*causal_attention"),
+]
+
+LENGTH = 13
+PADDED = {"none": [], "left": [0, 1, 2], "right": [10, 11, 12], "holes": [0, 4, 5, 9]}
+DOCUMENTS = [7, 1, 9]
+
+
+def padding(kind):
+    mask = torch.ones(2, LENGTH, dtype=torch.long)
+    mask[1, PADDED[kind]] = 0
+    return mask
+
+
+def run_both(family, use):
+    ours, eager = decoder_twins(family)
+    with runs_without_dense_masks():
+        actual = use(ours)
+    return actual, use(eager)
+
+
+def test_one_prompt(family):
+    assert_close(*run_both(family, lambda model: model(tokens(1, LENGTH)).logits))
+
+
+@pytest.mark.parametrize("kind", PADDED)
+def test_padding(family, kind):
+    mask = padding(kind)
+    ids = tokens(2, LENGTH)
+    assert_close(*run_both(family, lambda model: model(ids, attention_mask=mask).logits[mask == 1]))
+
+
+@pytest.mark.parametrize("kind", ["none", "holes"])
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(family, cache, beams, kind):
+    def generate(model):
+        return model.generate(
+            tokens(2, LENGTH),
+            attention_mask=padding(kind),
+            max_new_tokens=6,
+            num_beams=beams,
+            cache_implementation=cache,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+
+    actual, expected = run_both(family, generate)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("kind", ["none", "left"])
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_chunked_prefill(family, static, kind):
+    ids, mask = tokens(2, LENGTH), padding(kind)
+
+    def prefill(model):
+        config = model.config
+        cache = (
+            StaticCache(config=config, max_cache_len=20) if static else DynamicCache(config=config)
+        )
+        parts = [
+            model(
+                ids[:, first:end],
+                attention_mask=None if kind == "none" else mask[:, :end],
+                cache=cache,
+            ).logits
+            for first, end in [(0, 3), (3, 4), (4, 11), (11, LENGTH)]
+        ]
+        return torch.cat(parts, 1)[mask == 1]
+
+    assert_close(*run_both(family, prefill))
+
+
+def test_packed_training(family):
+    ids = tokens(1, sum(DOCUMENTS))
+    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
+
+    def step(model):
+        result = model(ids, position_ids=positions, labels=ids, use_cache=False)
+        return result.logits, gradients(model, result.loss)
+
+    assert_close(*run_both(family, step))
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_cu_seq_lens_keep_documents_apart(family, use_cache):
+    ours, eager = decoder_twins(family)
+    ids = tokens(1, sum(DOCUMENTS))
+    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
+    edges = torch.tensor([0, *DOCUMENTS]).cumsum(0).int()
+    with runs_without_dense_masks():
+        packed = ours(
+            ids,
+            position_ids=positions,
+            cu_seq_lens_q=edges,
+            cu_seq_lens_k=edges,
+            use_cache=use_cache,
+        )
+    apart = [eager(document).logits for document in ids.split(DOCUMENTS, 1)]
+    assert_close(packed.logits, torch.cat(apart, 1))
+
+
+def test_output_attentions(family):
+    ids = tokens(2, LENGTH)
+    actual, expected = run_both(family, lambda model: model(ids, output_attentions=True).attentions)
+    assert len(actual) == LAYERS
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+def test_a_4d_mask_replaces_causality(family, boolean):
+    ours, eager = decoder_twins(family)
+    torch.manual_seed(1)
+    visible = (torch.rand(2, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
+    scores = 0.0 if boolean else torch.randn(visible.shape)
+    additive = torch.where(visible, scores, torch.finfo(torch.float32).min)
+    ids = tokens(2, LENGTH)
+    with kernel_calls() as problems:
+        actual = ours(ids, attention_mask=visible if boolean else additive).logits
+    assert len(problems) == LAYERS
+    assert_close(actual, eager(ids, attention_mask=additive).logits)

@@ -1,0 +1,371 @@
+"""Encoders, unusual masks, keywords, compilation and the real models."""
+
+import copy
+import types
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from dropin_models import (
+    LAYERS,
+    OURS,
+    assert_close,
+    decoder_twins,
+    gradients,
+    kernel_calls,
+    runs_without_dense_masks,
+    tiny_config,
+    tokens,
+    twins,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import masking_utils as rules
+
+from causal_attention._hf.layer import attention_forward
+from causal_attention._hf.masks import make_mask
+from causal_attention.transformers import register
+
+SEQ2SEQ = {
+    "bart": {
+        **dict.fromkeys(["encoder_layers", "decoder_layers"], 2),
+        **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
+        **dict.fromkeys(["d_model", "encoder_ffn_dim", "decoder_ffn_dim"], 32),
+        "init_std": 0.2,
+    },
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4},
+}
+
+
+def seq2seq_twins(family):
+    config = AutoConfig.for_model(
+        family, vocab_size=64, decoder_start_token_id=2, **SEQ2SEQ[family]
+    )
+    return twins(config, AutoModelForSeq2SeqLM)
+
+
+def padded_source():
+    mask = torch.ones(2, 11, dtype=torch.long)
+    mask[1, 7:] = 0
+    return {"input_ids": tokens(2, 11), "attention_mask": mask}
+
+
+def layer_inputs(queries=6, keys=6):
+    torch.manual_seed(0)
+    return torch.randn(1, 2, queries, 8), torch.randn(1, 2, keys, 8), torch.randn(1, 2, keys, 8)
+
+
+def expected_layer(q, k, v, visible):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
+
+
+@pytest.mark.parametrize("family", SEQ2SEQ)
+@pytest.mark.parametrize("padded", [False, True])
+def test_encoder_decoder_training(family, padded):
+    """T5 also needs the gradient of its position bias."""
+    source = padded_source() if padded else {"input_ids": tokens(2, 11)}
+    results = []
+    with kernel_calls() as problems:
+        for model in seq2seq_twins(family):
+            result = model(**source, labels=tokens(2, 5, seed=1))
+            results.append((result.logits, gradients(model, result.loss)))
+    assert sum(not problem.weights_only for problem in problems) == 3 * LAYERS
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("family", SEQ2SEQ)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_encoder_decoder_generation(family, cache):
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    with kernel_calls() as problems:
+        logits = [
+            model.generate(**padded_source(), cache_implementation=cache, **options).logits
+            for model in seq2seq_twins(family)
+        ]
+    assert problems
+    assert_close(*logits)
+
+
+def test_whisper():
+    config = AutoConfig.for_model(
+        "whisper", vocab_size=64, num_mel_bins=8, max_source_positions=10, pad_token_id=0,
+        **SEQ2SEQ["bart"],
+    )  # fmt: skip
+    ours, eager = twins(config, transformers.AutoModelForSpeechSeq2Seq)
+    inputs = {"input_features": torch.randn(2, 8, 20), "decoder_input_ids": tokens(2, 5)}
+    with runs_without_dense_masks():
+        actual = ours(**inputs).logits
+    assert_close(actual, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_decoder_can_be_made_bidirectional(family):
+    ours, eager = decoder_twins(family)
+    with runs_without_dense_masks():
+        actual = ours(**padded_source(), is_causal=False).logits
+    assert_close(actual, eager(**padded_source(), is_causal=False).logits)
+
+
+def test_gemma3_image_tokens_look_ahead():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny_config("gemma3_text").to_dict(),
+        vision_config={**vision, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=1,
+    )
+    ours, eager = twins(config, transformers.AutoModelForImageTextToText)
+    ids = tokens(1, 14)
+    ids[0, 2:6] = ids[0, 8:12] = 1
+    inputs = {"token_type_ids": (ids == 1).long(), "pixel_values": torch.randn(2, 3, 8, 8)}
+    for model in (ours, eager):  # it starts as zeros, which would make all image tokens alike
+        torch.manual_seed(0)
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    with kernel_calls() as problems, runs_without_dense_masks():
+        actual = ours(ids, **inputs).logits
+    assert problems[-1].mask.to_dense(14, 14)[0, 2, 5]
+    assert_close(actual, eager(ids, **inputs).logits)
+
+
+def test_a_model_with_its_own_attention_stays_right_and_says_so():
+    ours, eager = twins(tiny_config("bloom"))
+    with pytest.warns(UserWarning, match="the kernel is not used"):
+        actual = ours(**padded_source()).logits
+    assert_close(actual, eager(**padded_source()).logits)
+
+
+def test_a_model_mask_reads_as_the_eager_mask():
+    mask, expected = make_mask(2, 3, 5, q_offset=2), rules.eager_mask(2, 3, 5, q_offset=2)
+    assert mask.to("cpu").mask is mask.mask
+    with pytest.warns(UserWarning, match="builds it in full"):
+        assert torch.equal(mask[:, :, :, :4], expected[:, :, :, :4])
+    assert torch.equal(mask == 0, expected == 0)
+    assert torch.equal(torch.cat([mask, mask]), torch.cat([expected, expected]))
+    assert torch.equal(mask.squeeze(1), expected.squeeze(1))
+
+
+@st.composite
+def built_in_rules(draw, length):
+    def per_token(values):
+        return torch.tensor([[draw(values) for _ in range(length)] for _ in range(2)])
+
+    size = draw(st.integers(1, 6))
+    rule = draw(
+        st.sampled_from(
+            [
+                rules.causal_mask_function,
+                rules.bidirectional_mask_function,
+                rules.sliding_window_causal_mask_function(size),
+                rules.sliding_window_bidirectional_mask_function(size),
+                rules.chunked_causal_mask_function(size, torch.tensor([0, 2])),
+            ]
+        )
+    )
+    blocks = (per_token(st.integers(0, 3)) == 0).cumsum(1)
+    image_tokens = rules.blockwise_overlay(blocks.where(blocks % 2 == 1, -1))
+    if draw(st.booleans()):
+        rule = rules.and_masks(rules.or_masks(rule, image_tokens), rules.sliding_window_overlay(3))
+    documents = (per_token(st.integers(0, 4)) == 0).cumsum(1)
+    is_packed = draw(st.booleans())
+    if is_packed:
+        positions = torch.arange(length) - torch.searchsorted(documents, documents)
+        rule = rules.remap_positions_for_packed_sequence(rule, positions)
+    if draw(st.booleans()):
+        rule = rules.or_masks(rule, image_tokens)
+    if is_packed:
+        rule = rules.and_masks(rule, rules.packed_sequence_mask_function(documents))
+    return rule
+
+
+@settings(max_examples=150)
+@given(built_in_rules(12), st.integers(0, 11), st.integers(0, 5), st.integers(6, 12), st.booleans())
+def test_built_in_rules_give_exact_bounds(rule, q_offset, kv_offset, mask_length, padded):
+    padding = (torch.arange(2 * mask_length).view(2, -1) % 5 != 0) if padded else None
+    arguments = (2, 12 - q_offset, 12 - kv_offset, q_offset, kv_offset, rule, padding)
+    expected = rules.sdpa_mask(*arguments, allow_is_causal_skip=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(rules, "sdpa_mask")
+        mask = make_mask(*arguments)
+    assert mask.bias is None
+    assert torch.equal(mask.visible(), expected)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda batch, head, query, key: (query - key) % 2 == 0,
+        rules.or_masks(rules.causal_mask_function, lambda batch, head, query, key: key == 4),
+        rules.blockwise_overlay(torch.tensor([[0, 0, 1, 0, 1, 2]])),
+        rules.packed_sequence_mask_function(torch.tensor([[1, 0, 0, 1, 1, 0]])),
+        rules.remap_positions_for_packed_sequence(
+            rules.causal_mask_function, torch.tensor([[0, 1, 2, 0, 1, 2]])
+        ),
+    ],
+)
+def test_other_rules_are_evaluated_densely(rule):
+    q, k, v = layer_inputs()
+    visible = rules.sdpa_mask(1, 6, 6, mask_function=rule, allow_is_causal_skip=False)
+    out, _ = attention_forward(
+        None, q, k, v, make_mask(1, 6, 6, mask_function=rule), is_causal=True
+    )
+    assert_close(out, expected_layer(q, k, v, visible))
+
+
+def test_a_mask_does_not_follow_a_changing_offset():
+    offset = torch.tensor(2)
+    mask = make_mask(1, 1, 6, q_offset=offset)
+    offset += 1
+    assert mask.visible().flatten().tolist() == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_layers_share_one_mask_that_holds_no_arrays(family):
+    ids = tokens(2, 9)
+    with kernel_calls() as problems:
+        decoder_twins(family)[0].generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=3
+        )
+    assert len({id(problem.mask) for problem in problems}) == 3
+    assert not any(isinstance(x, np.ndarray) for p in problems for x in p.mask._memo[2])
+
+
+@pytest.mark.parametrize(
+    ("attribute", "keywords", "sees"),
+    [
+        (True, {}, lambda ahead: ahead <= 0),
+        (False, {}, lambda ahead: ahead < 99),
+        (True, {"is_causal": False}, lambda ahead: ahead < 99),
+        (False, {"is_causal": True}, lambda ahead: ahead <= 0),
+        (True, {"sliding_window": 2}, lambda ahead: (ahead <= 0) & (ahead > -2)),
+        (False, {"sliding_window": 2}, lambda ahead: ahead.abs() < 2),
+    ],
+)
+def test_with_no_mask_the_keywords_then_the_module_decide(attribute, keywords, sees):
+    q, k, v = layer_inputs(4, 6)
+    out, _ = attention_forward(
+        types.SimpleNamespace(is_causal=attribute), q, k, v, None, **keywords
+    )
+    assert out.is_contiguous()
+    assert_close(out, expected_layer(q, k, v, sees(torch.arange(6) - torch.arange(2, 6)[:, None])))
+
+
+def test_cu_seq_lens_with_no_mask_align_each_sequence():
+    q, k, v = layer_inputs(3, 6)
+    edges = {"cu_seq_lens_q": torch.tensor([0, 2, 3]), "cu_seq_lens_k": torch.tensor([0, 3, 6])}
+    out, _ = attention_forward(None, q, k, v, None, is_causal=True, **edges)
+    visible = torch.tensor([[1, 1, 0, 0, 0, 0], [1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]]).bool()
+    assert_close(out, expected_layer(q, k, v, visible))
+
+
+@pytest.mark.parametrize(
+    ("for_q", "for_k", "message"),
+    [
+        ([0, 3], None, "cu_seq_lens_k is None"),
+        ([0, 2], [0, 6], "cu_seq_lens_q ends at 2"),
+        ([0, 3], [0, 3], "cover the cached keys"),
+        ([0, 3], [0, 3, 6], "cu_seq_lens_k has 3 entries"),
+    ],
+)
+def test_cu_seq_lens_that_do_not_fit_are_refused(for_q, for_k, message):
+    mask = make_mask(1, 3, 6, q_offset=3)
+    with pytest.raises(ValueError, match=message):
+        attention_forward(None, *layer_inputs(3, 6), mask, cu_seq_lens_q=for_q, cu_seq_lens_k=for_k)
+
+
+@pytest.mark.parametrize("name", ["indices", "block_indices", "sinks", "head_mask"])
+def test_keywords_that_change_the_maths_are_refused_by_name(name):
+    with pytest.raises(ValueError, match=f"passes {name},"):
+        decoder_twins("llama")[0](tokens(1, 4), **{name: torch.zeros(1)})
+
+
+def test_an_unknown_keyword_warns_unless_the_model_would_use_it(monkeypatch):
+    model = decoder_twins("qwen2")[0]
+    with pytest.warns(UserWarning, match="unknown keyword temperature"):
+        model(tokens(1, 4), temperature=2.0)
+    monkeypatch.setattr(
+        "transformers.models.qwen2.modeling_qwen2.eager_attention_forward", lambda temperature: None
+    )
+    with pytest.raises(ValueError, match="passes temperature,"):
+        model(tokens(1, 4), temperature=2.0)
+
+
+def test_autocast_mixes_types():
+    q, k, v = layer_inputs()
+    with torch.autocast("cpu", torch.bfloat16):
+        out, _ = attention_forward(None, q, k, v.bfloat16(), None, is_causal=False)
+    exact = expected_layer(*(x.bfloat16().float() for x in (q, k, v)), None)
+    torch.testing.assert_close(out, exact.bfloat16())
+
+
+def test_returned_weights_are_those_left_by_dropout():
+    q, k, v = layer_inputs()
+    out, weights = attention_forward(None, q, k, v, None, dropout=0.5, output_attentions=True)
+    assert (weights == 0).any()
+    assert_close(out, (weights @ v).transpose(1, 2))
+
+
+def test_checkpointing_replays_dropout():
+    plain = twins(tiny_config("llama", attention_dropout=0.3))[0].train()
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.activation_checkpointing_enable()
+    ids, results = tokens(2, 9), []
+    with kernel_calls() as problems:
+        for model in (plain, checkpointed):
+            torch.manual_seed(3)
+            results.append(gradients(model, model(ids, labels=ids, use_cache=False).loss))
+    assert {problem.dropout for problem in problems} == {0.3}
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("family", "padded", "whole", "dense"),
+    [("llama", True, True, False), ("mistral", False, False, False), ("gemma2", False, True, True)],
+)
+@torch.no_grad()
+def test_a_model_compiles(family, padded, whole, dense):
+    ours, eager = decoder_twins(family)
+    inputs = padded_source() if padded else {"input_ids": tokens(2, 11)}
+    torch.compiler.reset()
+    with kernel_calls() as problems:
+        actual = torch.compile(ours, fullgraph=whole, backend="eager")(**inputs, use_cache=False)
+    assert [problem.bias is not None for problem in problems] == [dense] * LAYERS
+    assert_close(actual.logits, eager(**inputs, use_cache=False).logits)
+
+
+def test_static_decoding_compiles_once():
+    ours, eager = twins(tiny_config("llama"))
+    graphs = []
+    config = transformers.CompileConfig(
+        fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    options = {"max_new_tokens": 6, "cache_implementation": "static", **padded_source()}
+    assert torch.equal(ours.generate(**options, compile_config=config), eager.generate(**options))
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_generate_the_same_tokens_as_eager(name):
+    register()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation=OURS, dtype=torch.float32
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The three primary colours are", "Once upon a time, in a town by the sea, there was"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    options = {"max_new_tokens": 20, "do_sample": False, **inputs}
+    with runs_without_dense_masks():
+        results = [model.generate(**options, cache_implementation=x) for x in ("dynamic", "static")]
+    model.set_attn_implementation("eager")
+    with kernel_calls() as problems:
+        expected = model.generate(**options)
+    assert not problems
+    assert all(torch.equal(result, expected) for result in results)
