@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.18...3.30)
 project(causal_attention LANGUAGES CXX)
 
 option(CAUSAL_ATTENTION_SANITIZE "Build with AddressSanitizer and UBSan" OFF)

@@ -34,12 +34,15 @@ class alignas(kCacheLine) BackwardWorker {
         weights_(call) {}
 
   // `take_turn(tile)` returns once this block may add to that tile, or false to give up.
-  template <class TakeTurn>
-  void run(const BlockPlace& place, TakeTurn take_turn) {
+  // `pass(tile)` is told that the block has done with all earlier tiles.
+  template <class TakeTurn, class Pass>
+  void run(const BlockPlace& place, TakeTurn take_turn, Pass pass) {
     const T scale = static_cast<T>(call_.scale);
     block_.move_to(place);
     for (int panel = 0; panel < block_.size(); ++panel) prepare(panel);
-    for (TileKeys keys = block_.next_keys(0), next; keys.tile != kNoTile; keys = next) {
+    for (TileKeys keys = block_.next_keys(0), next;; keys = next) {
+      pass(keys.tile);
+      if (keys.tile == kNoTile) break;
       next = block_.next_keys(keys.tile + 1);
       tile_.move_to(place, keys, next, lookahead_);
       differentiate_tile(keys);
@@ -56,8 +59,9 @@ class alignas(kCacheLine) BackwardWorker {
 
  private:
   struct RowStats {
-    T row_max[kPanel<T>], inverse_sum[kPanel<T>], delta[kPanel<T>];
-    bool finite;  // whether the panel's q and dO are
+    T row_max[kPanel<T>], inverse_sum[kPanel<T>], delta[kPanel<T>], grad_lse[kPanel<T>];
+    bool finite;    // whether the panel's q and dO are
+    bool one_tile;  // whether all its keys lie in one
   };
 
   T* query_rows(int panel) const { return query_rows_ + panel * kPanel<T> * key_stride_; }
@@ -81,6 +85,7 @@ class alignas(kCacheLine) BackwardWorker {
       const T row_sum = call_.stats.get<T>(batch, head, query, 1);
       stats.row_max[lane] = call_.stats.get<T>(batch, head, query, 0);
       stats.inverse_sum[lane] = row_sum == 0 ? 0 : 1 / row_sum;
+      stats.grad_lse[lane] = grad_lse;
       stats.delta[lane] -= grad_lse;
       // Such a row is padding, and may hold NaN. Hiding its keys keeps that out of dK and dV.
       const bool unreached = incoming[lane] == 0 && grad_lse == 0;
@@ -91,6 +96,8 @@ class alignas(kCacheLine) BackwardWorker {
       gradients_.sinks.set(unreached ? 0 : -weight * stats.delta[lane], batch, head, query);
     }
     panel.find_reach(call_, expiry_);
+    const Index first_tile = panel.reach.next_tile(0);
+    stats.one_tile = first_tile != kNoTile && panel.reach.next_tile(first_tile + 1) == kNoTile;
   }
 
   // Sums dO . O, and packs dO on the way, unless it is as wide as the keys.
@@ -163,13 +170,31 @@ class alignas(kCacheLine) BackwardWorker {
     const Bits<T> gain = (Bits<T>)splat(static_cast<T>(1 / (1 - call_.dropout)));
     const bool capped = call_.softcap;
     for (int lane = 0; lane < block_[index].lanes(); lane += kLanes<T>) {
-      const Vec<T> delta = load(stats_[index].delta + lane);
       const DropoutDraws<T> draws = weights_.dropout_draws(lane);
+      const auto dropout_factor = [&](int key) INLINE_LAMBDA {
+        return (Vec<T>)(gain & draws.survivors(keys.first_key() + key));
+      };
+      Vec<T> delta = load(stats_[index].delta + lane);
+      if (stats_[index].one_tile) {
+        // With few keys, dP - delta nearly cancels. Summing delta as P . dP, which is possible
+        // here, makes the rounding errors of dP cancel too.
+        Vec<T> direct = {}, share = {};
+        for (int key = keys.begin; key < keys.end; ++key) {
+          const Vec<T> weight = load(weights_.at(key, lane));
+          Vec<T> grad = load(grad_scores_.at(key, lane));
+          if constexpr (Dropout) grad *= dropout_factor(key);
+          direct = fma(weight == 0 ? weight : grad, weight, direct);
+          share += weight;
+        }
+        // In a ring, other calls hold the rest of the row.
+        const T whole = 1 - 4 * std::numeric_limits<T>::epsilon();
+        delta = share >= whole ? direct - load(stats_[index].grad_lse + lane) : delta;
+      }
       for (int key = keys.begin; key < keys.end; ++key) {
         const Vec<T> weight = load(weights_.at(key, lane));
         Vec<T> grad = load(grad_scores_.at(key, lane));
         if constexpr (Dropout) {
-          const Vec<T> factor = (Vec<T>)(gain & draws.survivors(keys.first_key() + key));
+          const Vec<T> factor = dropout_factor(key);
           store(weights_.at(key, lane), weight * factor);
           grad *= factor;
         }

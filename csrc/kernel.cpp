@@ -1,4 +1,4 @@
-// Cuts a call into tasks and runs them on the team's threads. No choice made here changes a bit.
+// Cuts a call into tasks and runs them on the team's threads.
 
 #include <deque>
 
@@ -18,9 +18,10 @@ constexpr double kWorkPerThread = 5e5;
 // The rows of every KV head, cut into blocks. Later queries see more keys, so they go first.
 class Blocks {
  public:
-  // `arrays` is how many copies of a row, of either dim, a worker holds.
+  // `arrays` is how many copies of a row, of either dim, a worker holds. A small call is still cut
+  // into about `least` blocks.
   template <class T>
-  static Blocks plan(const Call& call, Team& team, int arrays) {
+  static Blocks plan(const Call& call, Team& team, int arrays, int least) {
     const Index dims = call.dim() + call.value_dim();
     const double rows = static_cast<double>(call.q.shape[0] * call.q.shape[1] * call.q.shape[2]);
     const double lanes = static_cast<double>(call.sequences() * call.kv_heads() * kLanes<T>);
@@ -28,7 +29,7 @@ class Blocks {
     team.limit_threads(static_cast<Index>(std::min(work / kWorkPerThread, 1e6)));
 
     Index size = std::min<Index>(2 * kBlockBytes / (arrays * dims * sizeof(T)), kMostBlockRows);
-    if (team.threads() > 1) size = std::min(size, static_cast<Index>(rows) / (4 * team.threads()));
+    size = std::min(size, static_cast<Index>(rows) / least);
     return Blocks(call, std::max<Index>(size / kPanel<T>, 2) * kPanel<T>);
   }
 
@@ -112,7 +113,7 @@ void forward_by_segments(const Call& call, const ExpiryIndex& expiry, const Bloc
 template <class T>
 void forward_as(const Call& call, Team& team) {
   const ExpiryIndex expiry(call.bounds.expiry, call.storage.keys);
-  const Blocks blocks = Blocks::plan<T>(call, team, 2);
+  const Blocks blocks = Blocks::plan<T>(call, team, 2, 4 * team.threads());
   const bool uneven = blocks.size() % team.threads() || call.sequences() > 1;
   if (team.threads() > 1 && uneven && blocks.size() < 8 * team.threads() &&
       call.storage.keys > kSegmentTiles * kKeyTile && !call.weights_only) {
@@ -172,7 +173,8 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
     }
   };
   const ExpiryIndex expiry(call.bounds.expiry, call.storage.keys);
-  const Blocks blocks = Blocks::plan<T>(call, team, 3);
+  // The blocks set the order in which dK and dV are summed, so they ignore the thread count.
+  const Blocks blocks = Blocks::plan<T>(call, team, 3, 16);
   const Index heads = call.sequences() * call.kv_heads();
   if (!blocks.size()) {
     for (Index head = 0; head < heads; ++head) clear(head);
@@ -190,12 +192,13 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
     const Index within = task - first_head * blocks_each;
     const Index head = first_head + within % wave, rank = within / wave;
     if (rank == 0) clear(head);
-    workers[thread]->run(blocks[head * blocks_each + rank], [&](Index tile) {
-      turns.pass(head, rank, tile);
-      return !team.should_stop(thread) &&
-             team.wait_until(thread, [&] { return turns.may_add(head, rank, tile); });
-    });
-    if (!team.stopped()) turns.pass(head, rank, kNoTile);
+    workers[thread]->run(
+        blocks[head * blocks_each + rank],
+        [&](Index tile) {
+          return !team.should_stop(thread) &&
+                 team.wait_until(thread, [&] { return turns.may_add(head, rank, tile); });
+        },
+        [&](Index tile) { turns.pass(head, rank, tile); });
   });
 }
 

@@ -143,7 +143,8 @@ class ScoreTile : public Tile<T> {
   INLINE Vec<T> column_max(int lane, Vec<T> so_far) {
     Vec<T> maxima[4] = {so_far, so_far, so_far, so_far};
     in_batches(keys_.begin, keys_.end, [&](int key, auto count) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < count(); ++i) maxima[i] = max(maxima[i], load(at(key + i, lane)));
+      UNROLL for (int i = 0; i < count.value; ++i) maxima[i] =
+          max(maxima[i], load(at(key + i, lane)));
     });
     return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
   }
@@ -151,10 +152,10 @@ class ScoreTile : public Tile<T> {
   template <class Use>
   INLINE void for_each_exp(TileKeys keys, int lane, Vec<T> shift, Use use) {
     in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
-      Vec<T> x[count()];
-      UNROLL for (int i = 0; i < count(); ++i) x[i] = load(at(key + i, lane)) - shift;
+      Vec<T> x[count.value];
+      UNROLL for (int i = 0; i < count.value; ++i) x[i] = load(at(key + i, lane)) - shift;
       exp_in_place<T>(x);
-      UNROLL for (int i = 0; i < count(); ++i) use(key + i, x[i]);
+      UNROLL for (int i = 0; i < count.value; ++i) use(key + i, x[i]);
     });
   }
 
@@ -164,12 +165,12 @@ class ScoreTile : public Tile<T> {
     const TileKeys keys = keys_;
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
       in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
-        Vec<T> x[count()];
-        UNROLL for (int i = 0; i < count(); ++i) x[i] = load(at(key + i, lane));
+        Vec<T> x[count.value];
+        UNROLL for (int i = 0; i < count.value; ++i) x[i] = load(at(key + i, lane));
         tanh_in_place<T>(x, cap);
-        UNROLL for (int i = 0; i < count(); ++i) store(at(key + i, lane), x[i] * cap);
+        UNROLL for (int i = 0; i < count.value; ++i) store(at(key + i, lane), x[i] * cap);
         if (!slopes) return;
-        UNROLL for (int i = 0; i < count(); ++i) {
+        UNROLL for (int i = 0; i < count.value; ++i) {
           store(slopes->at(key + i, lane), fma(-x[i], x[i], splat(T(1))));
         }
       });

@@ -52,7 +52,8 @@ def attention(
     problem = check_options(
         q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias, dropout, seed
     )
-    return as_result(*framework.attend(q, k, v, problem, return_lse), rank, return_lse)
+    out, lse = framework.attend(q, k, v, problem, return_lse)
+    return as_result(out, lse, rank, return_lse)
 
 
 def as_result(out: Array, lse: Array, rank: int, return_lse: bool) -> Any:
@@ -88,7 +89,8 @@ def weights(
         q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias
     )
     problem = problem._replace(weights_only=True)
-    return as_result(*framework.attend(q, k, k[..., :0], problem, False), rank, False)
+    out, _ = framework.attend(q, k, k[..., :0], problem, False)
+    return as_result(out, None, rank, False)
 
 
 def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:

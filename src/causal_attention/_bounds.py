@@ -46,7 +46,7 @@ class Bounds(NamedTuple):
 def lower(pattern: Pattern, queries: int, keys: int) -> Bounds:
     """`pattern` holds NumPy arrays whose shapes fit `queries` and `keys`."""
     offset = keys - queries if pattern.offset is None else pattern.offset
-    window = pattern.window or FAR
+    window = pattern.window or 2 * FAR
     if isinstance(offset, int) and not pattern.chunk and all(x is None for x in pattern[4:]):
         return Bounds(offset - window + 1, offset + 1, offset, pattern.keep_first, None)
 

@@ -25,7 +25,9 @@ class KVCache:
         dtype: "float16" or "bfloat16" (or a framework's name for it) stores less than the input.
     """
 
-    def __init__(self, *, window: int | None = None, keep_first: int = 0, dtype: Any = None) -> None:
+    def __init__(
+        self, *, window: int | None = None, keep_first: int = 0, dtype: Any = None
+    ) -> None:
         self._mask = causal(window=window, keep_first=keep_first)
         self._window = self._mask._pattern.window
         self._kept = self._mask._pattern.keep_first if self._window else 0

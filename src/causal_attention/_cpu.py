@@ -28,7 +28,9 @@ def runnable_builds() -> list[str]:
 
 def load_build(name: str) -> ModuleType:
     lowest = runnable_builds()[0]  # NEON is Arm's baseline
-    return importlib.import_module(f"{__package__}._kernel_{'baseline' if name == lowest else name}")
+    return importlib.import_module(
+        f"{__package__}._kernel_{'baseline' if name == lowest else name}"
+    )
 
 
 def _choose_build() -> str:

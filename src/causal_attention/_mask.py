@@ -105,7 +105,7 @@ def causal(
         valid: a boolean per key, same shapes. False keys are padding.
     """
     pattern = Pattern(
-        window=0 if window is None else min(check_integer(window, "window", 1), FAR),
+        window=0 if window is None else min(check_integer(window, "window", 1), 2 * FAR),
         keep_first=min(check_integer(keep_first, "keep_first", 0), FAR),
         chunk=0 if chunk is None else min(check_integer(chunk, "chunk", 1), FAR),
         offset=offset,
@@ -195,9 +195,10 @@ def _check_range(least: int, most: int, name: str) -> None:
 
 
 def _shapes(pattern: Pattern) -> list[tuple[str, Any]]:
+    fields: tuple[Any, ...] = pattern
     return [
         (Pattern._fields[index], value.shape)
-        for index, value in enumerate(pattern)
+        for index, value in enumerate(fields)
         if value is not None and not _arrays.is_integer(value) and value.ndim
     ]
 

@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from ._store import Step, Store, check_storage_type, read_step
 PAGE = 32  # tokens: little is wasted per sequence, and a head's part of a page is still kilobytes
 
 
-@dataclass(frozen=True)
-class _Sequence:
+class _Sequence(NamedTuple):
     length: int
     pages: np.ndarray
 
@@ -217,9 +215,8 @@ def _write_and_attend(
         row[: len(sequence.pages)] = sequence.pages
     lengths = np.array([sequence.length for sequence in sequences], np.int64)
     query_starts = np.cumsum([0, *added])
-    owners = np.repeat(np.arange(len(added)), added)
-    positions = np.arange(len(owners)) + (lengths - query_starts[1:])[owners]
-    owners, positions = owners.reshape(batch, tokens), positions.reshape(batch, tokens)
+    owners = np.repeat(np.arange(len(added)), added).reshape(batch, tokens)
+    positions = np.arange(owners.size).reshape(batch, tokens) + (lengths - query_starts[1:])[owners]
 
     place = np.s_[table[owners, positions // PAGE], :, positions % PAGE]
     store.write(place, step.k.swapaxes(1, 2), step.v.swapaxes(1, 2))

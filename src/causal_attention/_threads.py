@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-from pathlib import Path
 
 from ._arrays import check_integer
 
@@ -36,32 +35,34 @@ def chosen_or(default: int) -> int:
 @functools.cache
 def _allowed_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cpus or 1, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    limits = [cpus or 1, *cgroup_quotas("/proc/self/cgroup", "/sys/fs/cgroup")]
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal():
         limits.append(int(asked))
     return max(1, min(limits))
 
 
-def cgroup_quotas(membership: Path, root: Path) -> list[int]:
+def cgroup_quotas(membership: str, root: str) -> list[int]:
     """The CPU quotas, rounded up, of this process's cgroup and its ancestors (v1 and v2)."""
     quotas = []
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        relative = Path(group.lstrip("/"))
-        for folder in (root / controllers / path for path in (relative, *relative.parents)):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = " ".join(_read(folder / name) for name in names).split()
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        path = group.rstrip("/").split("/")
+        for depth in range(len(path), 0, -1):
+            folder = os.path.join(root, controllers, *path[:depth])
+            numbers = " ".join(_read(f"{folder}/{name}") for name in names).split()
             if len(numbers) == 2 and numbers[0].isdecimal():
                 quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
     return quotas
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return path.read_text()
+        with open(path) as file:  # pathlib would slow the command's start
+            return file.read()
     except OSError:
         return ""
 

@@ -153,7 +153,9 @@ def _backward(static: _Static, residuals: Any, incoming: Any) -> Any:
         jax.ShapeDtypeStruct(v.shape, _sum_type(q)),
         None if sinks is None else jax.ShapeDtypeStruct(q.shape[:3], _sum_type(q)),
     )
-    grad_q, grad_k, grad_v, shares = _call_on_host(work, results, static, *operands, saved, incoming)
+    grad_q, grad_k, grad_v, shares = _call_on_host(
+        work, results, static, *operands, saved, incoming
+    )
     grad_sinks = None if sinks is None else shares.sum((0, 2)).astype(sinks.dtype)
     return grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype), grad_sinks, None
 

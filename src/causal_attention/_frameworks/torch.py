@@ -66,8 +66,9 @@ def attend(
         # Drawn outside the operator, so that compiled and checkpointed runs replay it.
         problem = problem._replace(seed=torch.randint(2**62, (), device="cpu"))
 
-    has_values = type(q) is Tensor and not q.is_meta and not torch.jit.is_tracing()
-    if problem.storage is None and (torch_is_tracing() or not has_values):
+    if problem.storage is None and (
+        torch_is_tracing() or type(q) is not Tensor or q.is_meta or torch._C._is_tracing()
+    ):
         return torch_ops.attend(q, k, v, problem)
     if forward_ad._current_level >= 0:
         _refuse_tangents(q, k, v, problem.sinks, problem.alibi, problem.bias)

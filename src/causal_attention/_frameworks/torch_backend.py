@@ -53,8 +53,12 @@ def backward(
     problem: Problem,
     saved: tuple[Tensor, ...],
     incoming: tuple[Tensor, ...],
+    keep_wide: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Returns the gradients of q, k, v and sinks (or None), in their own types."""
+    """Returns the gradients of q, k, v and sinks (or None), in their own types.
+
+    `keep_wide` leaves those of k and v in the sum type, for a caller that has more to add.
+    """
     wide = sum_type(q)
     grad_q = empty_like_q(q, q.shape[3])
     grad_k, grad_v = k.new_empty(k.shape, dtype=wide), v.new_empty(v.shape, dtype=wide)
@@ -71,7 +75,9 @@ def backward(
             shared[0], shared[1], shared[2], _thread_count(),
         )  # fmt: skip
     grad_sinks = None if shares is None else shares.sum((0, 2)).to(problem.sinks.dtype)
-    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_sinks
+    if not keep_wide:
+        grad_k, grad_v = grad_k.to(k.dtype), grad_v.to(v.dtype)
+    return grad_q, grad_k, grad_v, grad_sinks
 
 
 def _uses_triton(q: Tensor) -> bool:

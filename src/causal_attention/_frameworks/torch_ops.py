@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import is_integer
 from .._bounds import SIZES, Pattern
 from .._mask import build_mask
 from .._problem import Problem
@@ -37,7 +38,7 @@ def _flatten(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Any, ..
 def _as_tensor(value: Any) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
-    if isinstance(value, (int, torch.SymInt)):
+    if is_integer(value):
         return torch.full((), value, dtype=torch.int64, device="cpu")
     return torch.as_tensor(value, device="cpu")
 
@@ -144,7 +145,7 @@ class _Forward(torch.autograd.Function):
         ctx.scalars = inputs[_TENSORS:]
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> Any:
         if any(ctx.needs_input_grad[4:6]):
             raise ValueError("bias or alibi needs a gradient, which it cannot take; detach it")
         out, stats, *tensors = ctx.saved_tensors
@@ -164,7 +165,8 @@ def _differentiate(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-    call = forward_op if torch.compiler.is_compiling() or torch.jit.is_tracing() else _Forward.apply
+    recording = torch.compiler.is_compiling() or torch._C._is_tracing()
+    call = forward_op if recording else _Forward.apply
     out, lse, _ = call(*_flatten(q, k, v, problem))
     return out, lse
 
@@ -183,4 +185,6 @@ def gradients(
 def is_batched(tensors: tuple[Tensor, ...]) -> bool:
     """Whether vmap, or autograd's `is_grads_batched`, is mapping over these."""
     functorch = torch._C._functorch
-    return any(functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x) for x in tensors)
+    return any(
+        functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x) for x in tensors
+    )
