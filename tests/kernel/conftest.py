@@ -1,0 +1,12 @@
+"""These tests need only NumPy, so they also run on Arm, at 16 lanes and under sanitizers."""
+
+import pytest
+
+from causal_attention import _cpu
+
+
+@pytest.fixture(autouse=True, scope="module", params=_cpu.runnable_builds())
+def _every_build(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cpu, "kernel", _cpu.load_build(request.param))
+        yield

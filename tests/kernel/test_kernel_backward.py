@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    EDGES,
+    assert_as_accurate,
+    assert_same_bits,
+    examples,
+    kernel_gradients,
+    random_bounds,
+    random_inputs,
+    seeds,
+    types,
+)
+
+from causal_attention import causal
+from causal_attention._reference import attention_steps, dropout_survivors
+
+
+def textbook_gradients(q, k, v, grad_out, grad_lse, gain, dtype, softcap, **options):
+    def rounded(x):
+        return x.astype(dtype).astype(np.result_type(dtype, np.float32))
+
+    steps = attention_steps(q, k, v, dtype=dtype, softcap=softcap, **options)
+    q, k, v, grad_out, gain = map(rounded, (q, k, v, grad_out, gain))
+    grad_weights = rounded(grad_out @ v.mT * gain)
+    delta = (grad_weights * steps.weights).sum(-1, keepdims=True) - grad_lse[..., None]
+    grad_scores = rounded(steps.weights * (grad_weights - delta))
+    if softcap:
+        grad_scores = rounded(grad_scores * (1 - (steps.scores / softcap) ** 2))
+    grad_scores = rounded(grad_scores * q.shape[-1] ** -0.5)
+    grad_k, grad_v = grad_scores.mT @ q, rounded(steps.weights * gain).mT @ grad_out
+    return rounded(grad_scores @ k), *(rounded(x.sum(1, keepdims=True)) for x in (grad_k, grad_v))
+
+
+@settings(max_examples=examples(120))
+@given(seeds, st.sampled_from(EDGES[:15]), st.sampled_from(EDGES[:18]),
+       st.sampled_from([(3, 5), (16, 16), (64, 80)]), st.sampled_from([1, 3]), types,
+       st.sampled_from([None, 2.0]), st.sampled_from([0.0, 0.25]), st.integers(1, 3))  # fmt: skip
+def test_gradients_match_the_textbook(
+    seed, queries, keys, dims, group, dtype, softcap, dropout, threads
+):
+    q, k, v = random_inputs(seed, queries, keys, *dims, batch=2, group=group, dtype=dtype)
+    mask, visible = random_bounds(seed, 2, queries, keys)
+    rng = np.random.default_rng(seed + 1)
+    grad_out = rng.standard_normal((*q.shape[:3], dims[1])).astype(dtype)
+    grad_lse = rng.standard_normal(q.shape[:3]).astype(np.result_type(dtype, np.float32))
+    positions = np.arange(keys - queries, keys)
+    gain = dropout_survivors(dropout, seed, 2, group, positions, keys) / (1 - dropout)
+
+    options = {"mask": mask, "softcap": softcap, "dropout": dropout, "seed": seed}
+    ours = kernel_gradients(q, k, v, grad_out, grad_lse, threads, **options)
+    exact, textbook = (
+        textbook_gradients(q, k, v, grad_out, grad_lse, gain, t, softcap, visible=visible)
+        for t in (np.float64, dtype)
+    )
+    for triple in zip(ours, exact, textbook, strict=True):
+        assert_as_accurate(*triple, dtype, factor=3)
+
+
+@pytest.mark.parametrize("padding", [np.s_[:70], np.s_[100:], np.s_[3::7]])
+def test_padding_that_holds_nan_gets_zero_gradient_and_spoils_no_other(padding):
+    q, k, v = random_inputs(0, 150, 150, 16, group=2)
+    valid = np.ones(150, bool)
+    valid[padding] = False
+    grad_out = np.where(valid[:, None], q, np.float32(0))
+    clean = kernel_gradients(q, k, v, grad_out, mask=causal(valid=valid))
+    for x in (q, k, v):
+        x[:, :, padding] = np.nan
+    poisoned = kernel_gradients(q, k, v, grad_out, mask=causal(valid=valid))
+    for ours, expected in zip(poisoned, clean, strict=True):
+        assert_same_bits(ours, expected)
+        assert not ours[:, :, padding].any()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 3), (3, 0)])
+def test_empty_sequences_have_zero_gradients(queries, keys):
+    q, k, v = random_inputs(0, queries, keys, batch=2, heads=2)
+    assert not any(gradient.any() for gradient in kernel_gradients(q, k, v, q))

@@ -1,0 +1,241 @@
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from support import assert_same_bits, random_inputs, seeds
+
+from causal_attention import KVCache, PagedKVCache, attention, causal
+from causal_attention._cache import ROLLBACK
+from causal_attention._paged import PAGE
+
+lengths = st.sampled_from([0, 1, 1, 2, 5, 31, 32, 33, 100])
+
+
+def attend_to_list(q, tokens, **options):
+    """`tokens` is a plain list of (key, value) pairs, each (heads, dim)."""
+    k, v = (
+        np.array([t[i] for t in tokens], q.dtype).reshape(-1, 2, 8).swapaxes(0, 1) for i in (0, 1)
+    )
+    return attention(q, k, v, **options)
+
+
+def as_tokens(k, v):
+    return list(zip(k.swapaxes(0, 1), v.swapaxes(0, 1), strict=True))
+
+
+class ContiguousAgainstLists(RuleBasedStateMachine):
+    @initialize(window=st.sampled_from([None, 1, 3, 70]), keep_first=st.sampled_from([0, 2, 66]))
+    def start(self, window, keep_first):
+        self.cache = KVCache(window=window, keep_first=keep_first)
+        self.mask = causal(window=window, keep_first=keep_first)
+        self.rows, self.promised = [[], []], 0
+        self.attend(0, 1)
+
+    @rule(seed=seeds, count=lengths)
+    def attend(self, seed, count):
+        q, k, v = random_inputs(seed, count, count, batch=len(self.rows), heads=2, group=2)
+        self.promised = max(self.promised, len(self.cache) - ROLLBACK)
+        out = self.cache.attend(q, k, v, alibi=[0.1] * 4)
+        for b, row in enumerate(self.rows):
+            row += as_tokens(k[b], v[b])
+            assert_same_bits(out[b], attend_to_list(q[b], row, mask=self.mask, alibi=[0.1] * 4))
+
+    @rule(back=st.sampled_from([0, 1, 5, 64, 150, 10**6]))
+    def truncate(self, back):
+        n = max(0, len(self.cache) - back)
+        try:
+            self.cache.truncate(n)
+        except ValueError:
+            assert n < self.promised
+        else:
+            self.rows = [row[:n] for row in self.rows]
+
+    @rule(data=st.data())
+    def reorder(self, data):
+        order = data.draw(st.lists(st.integers(0, len(self.rows) - 1), min_size=1, max_size=3))
+        self.cache.reorder(order)
+        self.rows = [list(self.rows[b]) for b in order]
+
+    @rule(count=lengths)
+    def be_refused(self, count):
+        inputs = random_inputs(0, count, count, batch=len(self.rows), heads=2)
+        with pytest.raises(ValueError, match="sinks"):
+            self.cache.attend(*inputs, sinks=[0.0] * 3)
+
+    @invariant()
+    def knows_its_length(self):
+        assert len(self.cache) == len(self.rows[0])
+
+
+class PagedAgainstLists(RuleBasedStateMachine):
+    capacity = 12 * PAGE
+
+    def __init__(self):
+        super().__init__()
+        self.cache, self.lists = PagedKVCache(self.capacity), {}
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(sorted(self.lists)))
+
+    @rule()
+    def add(self):
+        self.lists[self.cache.add()] = []
+
+    @precondition(lambda self: self.lists)
+    @rule(data=st.data())
+    def fork(self, data):
+        parent, free = self.pick(data), self.cache.free_tokens
+        self.lists[self.cache.fork(parent)] = list(self.lists[parent])
+        assert self.cache.free_tokens == free
+
+    @precondition(lambda self: self.lists)
+    @rule(data=st.data())
+    def free(self, data):
+        sequence = self.pick(data)
+        self.cache.free(sequence)
+        del self.lists[sequence]
+
+    @precondition(lambda self: self.lists)
+    @rule(data=st.data(), back=lengths)
+    def truncate(self, data, back):
+        sequence = self.pick(data)
+        n = max(0, len(self.lists[sequence]) - back)
+        self.cache.truncate(sequence, n)
+        del self.lists[sequence][n:]
+
+    @precondition(lambda self: self.lists)
+    @rule(data=st.data(), seed=seeds, window=st.sampled_from([None, 40]))
+    def attend(self, data, seed, window):
+        ids = data.draw(st.lists(st.sampled_from(sorted(self.lists)), unique=True))
+        counts = [data.draw(lengths) for _ in ids]
+        q, k, v = (x[0] for x in random_inputs(seed, sum(counts), sum(counts), heads=2, group=2))
+        mask, free = causal(window=window), self.cache.free_tokens
+        try:
+            out = self.cache.attend(q, k, v, ids, counts, mask=mask)
+        except MemoryError:
+            assert self.cache.free_tokens == free < sum(counts) + 2 * PAGE * len(ids)
+            return
+        for sequence, count, end in zip(ids, counts, np.cumsum(counts), strict=True):
+            own = np.s_[:, end - count : end]
+            self.lists[sequence] += as_tokens(k[own], v[own])
+            assert_same_bits(out[own], attend_to_list(q[own], self.lists[sequence], mask=mask))
+
+    @invariant()
+    def knows_its_lengths(self):
+        assert len(self.cache) == len(self.lists)
+        assert all(self.cache.length(s) == len(tokens) for s, tokens in self.lists.items())
+
+    def teardown(self):
+        for sequence in self.lists:
+            self.cache.free(sequence)
+        assert self.cache.free_tokens == self.capacity
+
+
+TestContiguous, TestPaged = ContiguousAgainstLists.TestCase, PagedAgainstLists.TestCase
+TestContiguous.settings = TestPaged.settings = settings(max_examples=80, stateful_step_count=40)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_padded_batch_whose_padding_is_nan(window):
+    q, k, v = random_inputs(0, 300, 300, batch=2)
+    valid = np.arange(300) >= [[0], [17]]
+    whole = attention(q, k, v, mask=causal(valid=valid, window=window))
+    k[1, :, :17] = v[1, :, :17] = np.nan
+    cache = KVCache(window=window)
+    for t in range(300):
+        new = np.s_[:, :, t : t + 1]
+        out = cache.attend(q[new], k[new], v[new], mask=causal(valid=valid[:, : t + 1]))
+        assert_same_bits(out, whole[new])
+
+
+@pytest.mark.parametrize("dtype", ["float16", np.float16, np.dtype("float16"), ml_dtypes.bfloat16])
+def test_half_precision_storage_under_float32_queries(dtype):
+    q, k, v = random_inputs(0, 9, 9)
+    expected = attention(q, k.astype(dtype), v.astype(dtype))
+    paged = PagedKVCache(64, dtype=dtype)
+    assert_same_bits(KVCache(dtype=dtype).attend(q, k, v), expected)
+    assert_same_bits(paged.attend(q, k, v, [paged.add()]), expected)
+
+
+def test_a_window_bounds_memory_and_appending_seldom_copies():
+    step = random_inputs(0, 1, 1, 64)
+    windowed, growing, stores = KVCache(window=16, keep_first=4), KVCache(), []
+    tracemalloc.start()
+    for _ in range(3000):
+        windowed.attend(*step)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(windowed) == 3000
+    assert peak < 500 * 2 * 64 * 4
+    for _ in range(3000):
+        growing.attend(*step)
+        if not stores or stores[-1] is not growing._store:
+            stores.append(growing._store)
+    assert len(stores) < 12
+
+
+def test_forks_that_all_write_need_one_copy_fewer_than_their_number():
+    cache = PagedKVCache(2 * PAGE)
+    first = cache.add()
+    cache.attend(*random_inputs(0, 3, 3), [first])
+    cache.attend(*random_inputs(1, 2, 2), [first, cache.fork(first)])
+    assert cache.free_tokens == 0
+    with pytest.raises(MemoryError, match="needs 1 more pages of 32 tokens and 0 are free"):
+        cache.attend(*random_inputs(2, 1, 1), [cache.add()])
+
+
+def step(**sizes):
+    return random_inputs(1, 1, 1, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda c: c.attend(*step(dim=4)), ValueError, "k has 1 heads of dim 4"),
+        (lambda c: c.attend(*step(batch=2)), ValueError, "batch size 2"),
+        (lambda c: c.attend(*step(dtype=float)), TypeError, "k is numpy float64"),
+        (lambda c: c.attend(*step(), window=3), TypeError, "unknown option 'window'"),
+        (lambda c: c.attend(*step(), mask=causal(window=9)), ValueError, "within the cache's"),
+        (lambda c: c.attend(*step(), mask=causal(offset=0)), ValueError, "no offset"),
+        (lambda c: c.attend(*step(), mask=causal(valid=[True])), ValueError, "expected 501"),
+        (lambda c: c.attend(*random_inputs(0, 400, 1)), ValueError, "q has 400 queries"),
+        (lambda c: c.truncate(501), ValueError, "n is 501"),
+        (lambda c: c.truncate(10), ValueError, "window has let go"),
+        (lambda c: c.reorder([1]), ValueError, r"rows is \[1\]"),
+        (lambda c: c.reorder([0.5]), TypeError, "rows is"),
+        (lambda c: KVCache(dtype="int8"), TypeError, "dtype is 'int8'"),
+        (lambda c: KVCache(dtype="float64").attend(*step()), TypeError, "dtype is float64"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache_as_it_was(call, error, words):
+    q, k, v = random_inputs(0, 501, 501)
+    cache = KVCache(window=4)
+    for begin in range(0, 500, 50):
+        cache.attend(*(x[:, :, begin : begin + 50] for x in (q, k, v)))
+    with pytest.raises(error, match=words):
+        call(cache)
+    out = cache.attend(q[:, :, 500:], k[:, :, 500:], v[:, :, 500:])
+    assert_same_bits(out, attention(q, k, v, mask=causal(window=4))[:, :, 500:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"sequences": [7]}, "sequence is 7"),
+        ({"sequences": [0, 0]}, "each id once"),
+        ({"sequences": [0, 1]}, "add up to k's 3 tokens"),
+        ({"sequences": [0, 1], "counts": [4, -1]}, "counts is -1"),
+        ({"sequences": [0], "mask": causal(offset=0)}, "expects window"),
+        ({"sequences": [0], "bias": 0.0}, "bias is given"),
+    ],
+)
+def test_a_bad_paged_call_is_refused_by_name(arguments, words):
+    cache = PagedKVCache(64)
+    cache.add(), cache.add()
+    with pytest.raises(ValueError, match=words):
+        cache.attend(*random_inputs(0, 3, 3), **arguments)
+    assert (cache.length(0), cache.free_tokens) == (0, 64)

@@ -1,0 +1,159 @@
+import copy
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_matches_reference, random_inputs, seeds
+
+from causal_attention import Mask, attention, causal
+
+
+def sees(b, i, j, queries, keys, options):
+    """The design's words for one pair, with no arrays and nothing shared with the product."""
+
+    def for_row(name, default, rank):
+        value = options.get(name, default)
+        return value[b] if np.ndim(value) > rank else value
+
+    p = i + for_row("offset", keys - queries, 0)
+    valid, documents = list(for_row("valid", [True] * keys, 1)), for_row("documents", None, 1)
+    if not valid[j]:
+        return False
+    if j < for_row("prefix", 0, 0):
+        return True
+    if j > p or (j <= p - options.get("window", np.inf) and j >= options.get("keep_first", 0)):
+        return False
+    if "chunk" in options:
+        first = valid.index(True)
+        if (j - first) // options["chunk"] != (p - first) // options["chunk"]:
+            return False
+    return documents is None or len(set(documents[j : p + 1])) == 1
+
+
+@st.composite
+def patterns(draw, most):
+    queries, keys = draw(st.integers(0, most)), draw(st.integers(0, most))
+    rng = np.random.default_rng(draw(seeds))
+    size = st.integers(1, most + 2)
+
+    def per_row(numbers):
+        return st.one_of(numbers, st.lists(numbers, min_size=2, max_size=2))
+
+    def per_key(make):
+        return st.sampled_from([(keys,), (2, keys)]).map(make)
+
+    optional = {"window": size, "valid": per_key(lambda shape: rng.random(shape) < 0.7)}
+    if draw(st.booleans()):
+        optional |= {"keep_first": size, "prefix": per_row(st.integers(0, most + 2))}
+        optional["offset"] = per_row(st.integers(-most, most))
+    else:
+        optional["documents"] = per_key(lambda shape: (rng.random(shape) < 0.2).cumsum(-1) % 2)
+        optional |= {"chunk": size, "offset": per_row(st.integers(-most, keys - queries))}
+    return queries, keys, draw(st.fixed_dictionaries({}, optional=optional))
+
+
+def by_predicate(queries, keys, options):
+    pairs = [sees(*pair, queries, keys, options) for pair in np.ndindex(2, queries, keys)]
+    return np.array(pairs, bool).reshape(2, queries, keys)
+
+
+@settings(max_examples=600)
+@given(patterns(9))
+def test_every_combination_follows_its_definition(pattern):
+    queries, keys, options = pattern
+    dense = causal(**options).to_dense(queries, keys)
+    assert dense.dtype == bool
+    np.testing.assert_array_equal(
+        np.broadcast_to(dense, (2, queries, keys)), by_predicate(*pattern)
+    )
+
+
+@settings(max_examples=150)
+@given(patterns(200))
+def test_the_kernel_sees_what_to_dense_shows(pattern):
+    queries, keys, options = pattern
+    q, k, v = random_inputs(0, queries, keys, batch=2, group=2)
+    mask = causal(**options)
+    result = attention(q, k, v, mask=mask, return_lse=True)
+    assert_matches_reference(result, q, k, v, visible=mask.to_dense(queries, keys)[:, None])
+
+
+def test_from_bounds_gives_full_attention_and_expiring_keys():
+    assert Mask.from_bounds(0, 3).to_dense(2, 3).tolist() == [[[True] * 3] * 2]
+    mask = Mask.from_bounds([0, 0, 1], [3, 3, 3], expiry=[9, 0, 1])
+    assert mask.to_dense(3, 3).astype(int).tolist() == [[[1, 0, 1], [1, 0, 0], [0, 0, 0]]]
+
+
+def test_a_mask_is_unaffected_by_its_arrays_and_its_earlier_uses():
+    valid = np.array([True, False, True])
+    mask = causal(valid=valid)
+    valid[:] = True
+    mask.to_dense(3, 3)[:] = True
+    assert mask.to_dense(1, 3).tolist() == [[[True, False, True]]]
+    with pytest.raises(AttributeError):
+        mask.window = 2
+
+
+def test_a_mask_can_be_copied_and_sent_to_a_worker():
+    mask = causal(window=2, documents=[2**40, 2**41, 2**41])
+    for clone in (copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
+        assert clone.to_dense(3, 3).astype(int).tolist() == [[[1, 0, 0], [0, 1, 0], [0, 1, 1]]]
+
+
+def test_repr_names_what_was_given():
+    assert repr(causal()) == "causal()"
+    assert repr(causal(window=4, offset=[0, 1])) == "causal(window=4, offset=[0, 1])"
+    mask = causal(documents=[5, 5, 7], valid=[[0, 1, 1]])
+    assert repr(mask) == "causal(documents=<3, 2 runs>, valid=<1 x 3, 1 padded>)"
+    assert repr(Mask.from_bounds(0, np.arange(99))) == "Mask.from_bounds(start=0, stop=<99, 0..98>)"
+
+
+def test_a_million_tokens_in_a_window_take_linear_memory():
+    tokens = 10**6
+    zeros, v = np.zeros((tokens, 1), np.float32), np.arange(tokens, dtype=np.float32)[:, None]
+    tracemalloc.start()
+    out = attention(zeros, zeros, v, mask=causal(window=2, prefix=1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert out[-1, 0] == pytest.approx((2 * tokens - 3) / 3)
+    assert peak < 100 * tokens
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "words"),
+    [
+        (lambda: causal(window=0), ValueError, "window is 0; expected at least 1"),
+        (lambda: causal(window=2.5), TypeError, "window is 2.5"),
+        (lambda: causal(window=True), TypeError, "window is True"),
+        (lambda: causal(chunk=-1), ValueError, "chunk is -1"),
+        (lambda: causal(keep_first=-1), ValueError, "keep_first is -1"),
+        (lambda: causal(prefix=[1, -2]), ValueError, "prefix holds -2"),
+        (lambda: causal(offset=0.5), TypeError, "offset holds float64"),
+        (lambda: causal(offset=2**70), ValueError, "offset"),
+        (lambda: causal(offset=[[1]]), ValueError, r"offset has shape \(1, 1\)"),
+        (lambda: causal(offset=[0, 0, 0]), ValueError, "offset has 3 batch rows; expected 2"),
+        (lambda: causal(documents=[0, 1]), ValueError, "documents has length 2; expected 4"),
+        (lambda: causal(documents=[[0], [0, 1]]), ValueError, "documents has rows of different"),
+        (lambda: causal(documents=[0] * 4, offset=1), ValueError, "offset puts a query"),
+        (lambda: causal(valid=[0.0] * 4), TypeError, "valid holds float64"),
+        (lambda: causal(valid=[3, 4, 1, 1]), ValueError, "valid holds integers other"),
+        (lambda: causal(valid=[[True]] * 2, offset=[0] * 3), ValueError, "valid has 2 batch rows"),
+        (lambda: causal(prefix=1, documents=[0] * 4), ValueError, "prefix with documents"),
+        (lambda: causal(prefix=1, chunk=2), ValueError, "prefix with chunk"),
+        (lambda: causal(keep_first=1, chunk=2), ValueError, "keep_first with chunk"),
+        (lambda: Mask.from_bounds(-1, 2), ValueError, "start holds -1"),
+        (lambda: Mask.from_bounds(0, [1, 2, 3, 5]), ValueError, "stop reaches 5"),
+        (lambda: Mask.from_bounds(0, [1, 2]), ValueError, "stop has length 2; expected 4"),
+        (lambda: Mask.from_bounds(0, None), TypeError, "stop is None"),
+        (lambda: Mask.from_bounds(0, 4, [1, -1, 1, 1]), ValueError, "expiry holds -1"),
+        (lambda: Mask.from_bounds(0, 4, [1.5] * 4), TypeError, "expiry holds float64"),
+        (lambda: Mask.from_bounds(0, 4, [1]), ValueError, "expiry has length 1"),
+        (lambda: np.ones((4, 4), bool), TypeError, "mask is a ndarray.*bias"),
+    ],
+)
+def test_a_bad_mask_is_refused_by_name(build, error, words):
+    with pytest.raises(error, match=words):
+        attention(*random_inputs(0, 4, 4, batch=2), mask=build())
