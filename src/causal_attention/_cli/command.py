@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import __version__
-from .._cpu import INSTRUCTION_SET
+from .._cpu import INSTRUCTION_SET, kernel
 from .._threads import get_num_threads
 from .arguments import Options, parse_options
 from .exercise import Exercise, head_name
@@ -51,9 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: Options) -> int:
     if options.version:
-        print(
-            f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(get_num_threads(), 'thread')})"
-        )
+        threads = get_num_threads() if kernel.threaded else 1
+        print(f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(threads, 'thread')})")
         return 0
 
     # Whatever can be refused is refused before the work starts and before anything is written.

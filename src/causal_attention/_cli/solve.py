@@ -12,7 +12,7 @@ from .._mask import causal
 from .exercise import LEAK, Exercise
 from .messages import CommandError
 
-_MAX_SCORE = sys.float_info.max / 4  # leaves room to subtract two scores, in base 2
+_MAX_SCORE = sys.float_info.max / 4  # leaves room to subtract two scores
 _LONG_RUN = 10**10  # multiply-adds: about where a person starts to wait
 _PROGRESS_STEPS = 100
 _LEAST_CHUNK = 256  # queries; fewer would leave threads idle
