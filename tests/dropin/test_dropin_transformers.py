@@ -291,6 +291,32 @@ def test_an_unknown_keyword_warns_unless_the_model_would_use_it(monkeypatch):
         model(tokens(1, 4), temperature=2.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_later_layers_reuse_the_checks_only_for_the_same_call(dtype):
+    q, k, v = (x.to(dtype) for x in layer_inputs())
+    mask = make_mask(1, 6, 6)
+    with kernel_calls() as problems:
+        first, again = (attention_forward(None, q, k, v, mask)[0] for _ in range(2))
+    assert problems[0] is problems[1]
+    assert torch.equal(first, again)
+
+    for values, options in [
+        (v[..., :4], {}),
+        (v, {"scaling": 2.0}),
+        (v, {"softcap": 0.5}),
+        (v, {"s_aux": torch.ones(2)}),
+        (v, {"position_bias": torch.eye(6)}),
+        (v.clone().requires_grad_(), {}),
+    ]:
+        attention_forward(None, q, k, v, mask)
+        actual, expected = (
+            attention_forward(None, q, k, values, x, **options)[0]
+            for x in (mask, make_mask(1, 6, 6))
+        )
+        assert torch.equal(actual, expected)
+        assert actual.requires_grad == values.requires_grad
+
+
 def test_autocast_mixes_types():
     q, k, v = layer_inputs()
     with torch.autocast("cpu", torch.bfloat16):

@@ -32,8 +32,7 @@ def split_dense(dense: Tensor, queries: int, keys: int) -> tuple[Mask, Tensor | 
     """A 4-D mask, additive or boolean, as bounds and as the bias for what bounds cannot say."""
     if dense.dtype != torch.bool:
         return EVERY_KEY, dense
-    is_traced = torch_is_tracing() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    if is_traced or dense.is_meta or not dense.numel() * keys:
+    if torch_is_tracing() or torch._C._is_tracing() or dense.is_meta or not dense.numel() * keys:
         return EVERY_KEY, as_bias(dense)
     dense = without_repeats(dense)
     visible = dense.numpy(force=True)

@@ -15,6 +15,7 @@ from .._problem import check_arrays, check_options, check_weights_size
 from .keywords import HARMLESS, check_unimplemented
 from .model_mask import ModelMask
 from .packing import within_sequences
+from .repeat import CheckedCall, attend_again, form_of
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
 _RECORDED = getattr(output_capturing, "_active_collector", None)
@@ -41,6 +42,17 @@ def attention_forward(
     """Takes (batch, heads, tokens, dim). Returns (batch, tokens, heads, dim) and any weights."""
     if not HARMLESS.issuperset(keywords):
         check_unimplemented(module, keywords)
+    wants_weights = output_attentions or _records_weights()
+    form = None
+    if (
+        type(attention_mask) is ModelMask
+        and s_aux is position_bias is cu_seq_lens_q is cu_seq_lens_k is None
+        and not (dropout or wants_weights)
+    ):
+        form, last = form_of(query, key, value, scaling, softcap), attention_mask.last_call
+        if form is not None and last is not None and last.form == form:
+            return attend_again(query, key, value, last), None
+
     q, k, v = framework.inputs(query, key, value)
     if q.shape[0] == 1 != k.shape[0]:  # learned queries serve the whole batch
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -67,8 +79,10 @@ def attention_forward(
     problem = check_options(
         q, keys, framework.convert, mask, scaling, softcap, None, s_aux, bias, dropout
     )
+    if form is not None and isinstance(attention_mask, ModelMask) and bias is None and q is query:
+        attention_mask.last_call = CheckedCall(form, problem, (batch, queries, heads, v.shape[3]))
     weights = None
-    if output_attentions or _records_weights():
+    if wants_weights:
         check_weights_size(q, keys)
         weights = kernel.weights_of(q, k, problem)
         if dropout:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .._mask import Mask
+from .repeat import CheckedCall
 
 
 class ModelMask:
@@ -39,6 +40,7 @@ class ModelMask:
         self.chunk = chunk  # the block size, if this is the plain chunked causal mask
         # The last layer's cu_seq_lens tensors, and the mask that they led to.
         self.packed: tuple[Any, Any, Mask] | None = None
+        self.last_call: CheckedCall | None = None
         self._additive: Tensor | None = None
 
     def fits(self, queries: int, keys: int) -> bool:
