@@ -42,8 +42,8 @@ class Options(NamedTuple):
     sinks: Any
     bias: Any  # a View of (batch, heads, queries, keys)
     drop_below: Any  # a 24-bit draw
-    survivor_scale: float
     tables: Any  # None for plain and windowed masks
+    survivor_scale: float  # last: Triton 3.6 loses the type of a tuple that ends its parent
 
 
 class Call(NamedTuple):

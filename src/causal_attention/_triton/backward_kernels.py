@@ -18,8 +18,11 @@ from .walk import Block
 
 class Upstream(NamedTuple):
     out: View
-    stats: Any
     grad_out: View
+
+
+class PerRow(NamedTuple):
+    stats: Any
     grad_lse: Any  # or None
 
 
@@ -39,8 +42,8 @@ class Notes(NamedTuple):
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def differentiate_rows(
-    inputs: Inputs, upstream: Upstream, notes: Notes, grad_q: View, grad_sinks: tl.tensor,
-    call_options: Options,
+    inputs: Inputs, upstream: Upstream, per_row: PerRow, notes: Notes, grad_q: View,
+    grad_sinks: tl.tensor, call_options: Options,
     queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
     kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -49,7 +52,7 @@ def differentiate_rows(
     block = walk.own_block(call, tl.cdiv(queries * plan.group, plan.row_tile), True)
     row = block.index * plan.row_tile + tl.arange(0, plan.row_tile)[:, None]
     rows = steps.find_rows(call, block, row, plan)
-    own = _take_notes(inputs.q, upstream, rows, plan)
+    own = _take_notes(inputs.q, upstream, per_row, rows, plan)
     _store_notes(notes, own, block.slab * block.count * plan.row_tile + row)
     is_idle = own.log_sum == INF
     if grad_sinks is not None:
@@ -182,16 +185,18 @@ def _weights(scores: tl.tensor, notes: Notes) -> tl.tensor:
 
 
 @triton.jit
-def _take_notes(queries: View, upstream: Upstream, rows: Rows, plan: tl.constexpr) -> Notes:
+def _take_notes(
+    queries: View, upstream: Upstream, per_row: PerRow, rows: Rows, plan: tl.constexpr
+) -> Notes:
     q = steps.load_rows(queries, rows, plan.dim)
     out = steps.load_rows(upstream.out, rows, plan.value_dim).to(tl.float32)
     grad_out = steps.load_rows(upstream.grad_out, rows, plan.value_dim).to(q.dtype)
-    row_max = tl.load(upstream.stats + 2 * rows.flat)
-    row_sum = tl.load(upstream.stats + 2 * rows.flat + 1)
+    row_max = tl.load(per_row.stats + 2 * rows.flat)
+    row_sum = tl.load(per_row.stats + 2 * rows.flat + 1)
     delta = tl.sum(out * grad_out.to(tl.float32), 1, keep_dims=True)
     is_asked = tl.max(tl.where(grad_out == 0, 0, 1), 1, keep_dims=True) > 0
-    if upstream.grad_lse is not None:
-        grad_lse = tl.load(upstream.grad_lse + rows.flat)
+    if per_row.grad_lse is not None:
+        grad_lse = tl.load(per_row.grad_lse + rows.flat)
         delta -= grad_lse
         is_asked |= ~(grad_lse == 0)
     is_busy = rows.exists & is_asked & ~(row_sum == 0)

@@ -11,8 +11,7 @@ from .steps import INF, LOG2_E, Rows
 from .walk import Block, Walk
 
 
-class Results(NamedTuple):
-    out: View
+class Extras(NamedTuple):
     lse: Any  # or None, as may be stats
     stats: Any
 
@@ -27,11 +26,11 @@ class Softmax(NamedTuple):
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def attend(
-    inputs: Inputs, results: Results, parts: Softmax, call_options: Options,
+    inputs: Inputs, out: View, extras: Extras, parts: Softmax, call_options: Options,
     queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
     kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills `results`, or `parts` where those are given. The grid is (blocks, splits)."""
+    """Fills `out` and `extras`, or else `parts`. The grid is (blocks, splits)."""
     call = Call(call_options, queries, keys, start, stop, position, kept, gap_start, gap, seed)
     block = walk.own_block(call, tl.cdiv(queries * plan.group, plan.row_tile), True)
     row = block.index * plan.row_tile + tl.arange(0, plan.row_tile)[:, None]
@@ -61,7 +60,7 @@ def attend(
     if plan.scale_late:
         row_max *= call.options.scale
     if parts is None:
-        _finish(Softmax(total, row_max[:, None], row_sum[:, None]), results, call, rows, plan)
+        _finish(Softmax(total, row_max[:, None], row_sum[:, None]), out, extras, call, rows, plan)
     else:
         part = rows.flat * tl.num_programs(1) + tl.program_id(1)
         column = tl.arange(0, plan.padded_value_dim)[None, :]
@@ -72,12 +71,12 @@ def attend(
 
 @triton.jit(do_not_specialize=("splits", *UNSPECIALISED))
 def merge_splits(
-    parts: Softmax, splits: tl.tensor, most_splits: tl.constexpr, results: Results,
+    parts: Softmax, splits: tl.tensor, most_splits: tl.constexpr, out: View, extras: Extras,
     call_options: Options,
     queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
     kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills `results` from `parts`. Each program reads all the splits of one row at once."""
+    """Fills `out` and `extras` from `parts`. Each program reads all the splits of one row at once."""
     call = Call(call_options, queries, keys, start, stop, position, kept, gap_start, gap, seed)
     block = walk.own_block(call, queries * plan.group, False)
     rows = steps.find_rows(call, block, tl.full((1, 1), 0, tl.int32) + block.index, plan)
@@ -91,7 +90,7 @@ def merge_splits(
     shares = tl.exp(maxima - _shift(row_max))
     total = tl.sum(totals * shares, 0, keep_dims=True)
     row_sum = tl.sum(sums * shares, 0, keep_dims=True)
-    _finish(Softmax(total, row_max, row_sum), results, call, rows, plan)
+    _finish(Softmax(total, row_max, row_sum), out, extras, call, rows, plan)
 
 
 @triton.jit
@@ -158,7 +157,9 @@ def _add_visible_specials(
 
 
 @triton.jit
-def _finish(state: Softmax, results: Results, call: Call, rows: Rows, plan: tl.constexpr) -> None:
+def _finish(
+    state: Softmax, out: View, extras: Extras, call: Call, rows: Rows, plan: tl.constexpr
+) -> None:
     """Adds the sink, divides and stores."""
     row_max, row_sum, factor = state.row_max, state.row_sum, call.options.survivor_scale
     if call.options.sinks is not None:
@@ -168,12 +169,12 @@ def _finish(state: Softmax, results: Results, call: Call, rows: Rows, plan: tl.c
         row_sum = row_sum * rescale + tl.exp(sink - _shift(row_max))
         factor = rescale * factor
     divisor = tl.where(row_sum == 0, 1.0, row_sum)  # a row that sees nothing has a total of 0
-    steps.store_rows(results.out, rows, state.total * tl.div_rn(factor, divisor), plan.value_dim)
-    if results.lse is not None:
-        tl.store(results.lse + rows.flat, row_max + tl.log(divisor), rows.exists)
-    if results.stats is not None:
-        tl.store(results.stats + 2 * rows.flat, row_max, rows.exists)
-        tl.store(results.stats + 2 * rows.flat + 1, row_sum, rows.exists)
+    steps.store_rows(out, rows, state.total * tl.div_rn(factor, divisor), plan.value_dim)
+    if extras.lse is not None:
+        tl.store(extras.lse + rows.flat, row_max + tl.log(divisor), rows.exists)
+    if extras.stats is not None:
+        tl.store(extras.stats + 2 * rows.flat, row_max, rows.exists)
+        tl.store(extras.stats + 2 * rows.flat + 1, row_sum, rows.exists)
 
 
 @triton.jit

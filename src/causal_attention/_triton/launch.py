@@ -10,8 +10,8 @@ from torch import Tensor
 from .._problem import Problem
 from . import plans, tables
 from .arguments import Call, Inputs, describe_call, view
-from .backward_kernels import Notes, Upstream, differentiate_keys, differentiate_rows
-from .forward_kernels import Results, Softmax, attend, merge_splits
+from .backward_kernels import Notes, PerRow, Upstream, differentiate_keys, differentiate_rows
+from .forward_kernels import Extras, Softmax, attend, merge_splits
 from .plans import Plan
 
 _MOST_SPLITS = 64  # the merge holds them all in registers
@@ -32,17 +32,17 @@ def forward(
         return
     plan = plans.choose("forward", q, v, problem)
     call, longest = _prepare(q, k, problem, plan)
-    inputs, results = Inputs(view(q), view(k), view(v)), Results(view(out), lse, stats)
+    inputs, results = Inputs(view(q), view(k), view(v)), (view(out), Extras(lse, stats))
     slabs, rows = k.shape[0] * k.shape[1], q.shape[2] * plan.group
     blocks = slabs * _tiles(rows, plan.row_tile)
     splits = _count_splits(q, blocks, longest, plan)
     if splits == 1:
-        _launch(attend, (blocks,), (inputs, results, None), call, plan)
+        _launch(attend, (blocks,), (inputs, *results, None), call, plan)
         return
     shapes = (plan.padded_value_dim,), (), ()
     parts = Softmax(*(_floats(q, slabs * rows, splits, *shape) for shape in shapes))
-    _launch(attend, (blocks, splits), (inputs, None, parts), call, plan)
-    _launch(merge_splits, (slabs * rows,), (parts, splits, _MOST_SPLITS, results), call, plan)
+    _launch(attend, (blocks, splits), (inputs, None, None, parts), call, plan)
+    _launch(merge_splits, (slabs * rows,), (parts, splits, _MOST_SPLITS, *results), call, plan)
 
 
 def backward(
@@ -63,7 +63,7 @@ def backward(
     inputs = Inputs(view(q), view(k), view(v))
     if grad_lse is not None:
         grad_lse = grad_lse.resolve_neg().contiguous()
-    upstream = Upstream(view(out), stats.contiguous(), view(grad_out), grad_lse)
+    upstream = Upstream(view(out), view(grad_out)), PerRow(stats.contiguous(), grad_lse)
 
     plan = plans.choose("grad_q", q, v, problem)
     slabs, blocks = k.shape[0] * k.shape[1], _tiles(q.shape[2] * plan.group, plan.row_tile)
@@ -74,7 +74,7 @@ def backward(
         *_floats(q, 3, slabs, rows),
     )
     call, _ = _prepare(q, k, problem, plan)
-    arguments = (inputs, upstream, notes, view(grad_q), grad_sinks)
+    arguments = (inputs, *upstream, notes, view(grad_q), grad_sinks)
     _launch(differentiate_rows, (slabs * blocks,), arguments, call, plan)
 
     if k.shape[2]:
