@@ -9,9 +9,9 @@ from conformance_kit import (
     DEVICE,
     TRITON,
     assert_same_bits,
-    both_widths,
     check_against_textbook,
     every_type,
+    every_type_or,
     ours,
     random_qkv,
     sized,
@@ -57,7 +57,7 @@ def test_64_tokens_one_at_a_time(dtype):
     check_in_steps(ca.KVCache(), *random_qkv(tokens, tokens, dtype), range(tokens + 1))
 
 
-@both_widths
+@every_type_or(torch.float16)
 @pytest.mark.parametrize(("window", "keep_first"), [(5, 0), (100, 3), (20, 70)])
 def test_a_window_lets_keys_go_and_keeps_their_positions(window, keep_first, dtype):
     tokens = EDGES[-1]

@@ -26,6 +26,7 @@ import causal_attention as ca
 
 name_of = operator.attrgetter("__name__")
 every_pattern = pytest.mark.parametrize("pattern", PATTERNS, ids=name_of)
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
 SPECIALS = (torch.nan, torch.inf, -torch.inf)
 
 

@@ -9,7 +9,6 @@ from conformance_kit import (
     both_widths,
     check_against_textbook,
     differentiate,
-    every_type,
     every_type_or,
     normal,
     ours,
@@ -147,7 +146,7 @@ def test_backward_repeats_bit_for_bit(dtype):
         assert_same_bits(second[name], expected, name)
 
 
-@every_type
+@every_type_or(torch.float16)
 @pytest.mark.parametrize(
     ("pattern", "keys", "with_options"), [(plain, 33, False), (holes, sized(800, 270), True)]
 )

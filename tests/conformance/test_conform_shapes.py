@@ -6,6 +6,7 @@ import torch
 from conformance_kit import (
     DEVICE,
     DTYPES,
+    INTERPRETED,
     TRITON,
     both_widths,
     check_against_textbook,
@@ -68,8 +69,20 @@ def test_keys_and_values_narrower_than_q(narrow, queries):
     assert found["grad_k"].dtype == found["grad_v"].dtype == narrow
 
 
+def dot_in_order(builder, a, b, total, *_):
+    """For Triton's interpreter: one fused multiply-add after another, as a GPU does it."""
+    sums = total.data
+    for column, row in zip(a.data.T.astype(np.float64), b.data, strict=True):
+        sums = (sums + column[:, None] * row).astype(np.float32)
+    return type(total)(sums, total.dtype.scalar)
+
+
 @both_widths
-def test_peaked_scores(dtype):
+def test_peaked_scores(dtype, monkeypatch):
+    if INTERPRETED:  # BLAS rounds k @ q.T unlike q @ k.T, so backward would see other scores
+        monkeypatch.setattr(
+            "triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_in_order
+        )
     q, k, v = random_qkv(*sized((200, 900), (40, 100)), dtype)
     check_against_textbook(q * 6, k * 6, v)  # scores reach 170
 
