@@ -76,7 +76,7 @@ def merge_splits(
     queries: tl.tensor, keys: tl.tensor, start: tl.tensor, stop: tl.tensor, position: tl.tensor,
     kept: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, seed: tl.tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills `out` and `extras` from `parts`. Each program reads all the splits of one row at once."""
+    """Fills `out` and `extras` from `parts`. A program reads all the splits of one row."""
     call = Call(call_options, queries, keys, start, stop, position, kept, gap_start, gap, seed)
     block = walk.own_block(call, queries * plan.group, False)
     rows = steps.find_rows(call, block, tl.full((1, 1), 0, tl.int32) + block.index, plan)
