@@ -18,10 +18,12 @@ endif()
 # copy of an inline function to another.
 function(add_kernel name)
   set(target _kernel_${name})
-  nanobind_add_module(${target} NOMINSIZE csrc/bindings.cpp csrc/kernel.cpp)
+  nanobind_add_module(${target} NOMINSIZE NOSTRIP csrc/bindings.cpp csrc/kernel.cpp)
   target_compile_definitions(${target} PRIVATE KERNEL_MODULE=${target})
   # Only explicit multiply-adds may fuse: the same bits on every path depend on it.
   target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  # Without this, GCC moves each multiply-add to its last use, and spills the register tile.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()

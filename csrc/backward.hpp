@@ -31,7 +31,8 @@ class alignas(kCacheLine) BackwardWorker {
         grad_v_(kKeyTile * value_stride_),
         stats_(block_.capacity()),
         tile_(call),
-        weights_(call) {}
+        weights_(call),
+        lookahead_(call) {}
 
   // `take_turn(tile)` returns once this block may add to that tile, or false to give up.
   // `pass(tile)` is told that the block has done with all earlier tiles.
@@ -44,7 +45,8 @@ class alignas(kCacheLine) BackwardWorker {
       pass(keys.tile);
       if (keys.tile == kNoTile) break;
       next = block_.next_keys(keys.tile + 1);
-      tile_.move_to(place, keys, next, lookahead_);
+      tile_.move_to(place, keys, next);
+      tile_.prefetch_next(lookahead_);
       differentiate_tile(keys);
       if (!take_turn(keys.tile)) return;
       add_rows(grad_k_, key_stride_, keys, gradients_.k, scale);
@@ -71,7 +73,7 @@ class alignas(kCacheLine) BackwardWorker {
     Panel<T>& panel = block_[index];
     RowStats& stats = stats_[index];
     const PanelRows<T> grad_out(panel, gradients_.out);
-    pack_queries(call_, panel, queries_[index], lookahead_);
+    pack_queries(call_, panel, queries_[index]);
     fill(grad_q_[index], grad_q_.each(), T(0));
     stats.finite = pack_rows(PanelRows<T>(panel, call_.q).whole(), query_rows(index), key_stride_);
     stats.finite &=
@@ -110,8 +112,8 @@ class alignas(kCacheLine) BackwardWorker {
     for (Index first = 0; first < call_.out.shape[3]; first += kKeyTile) {
       const int columns = static_cast<int>(std::min<Index>(kKeyTile, call_.out.shape[3] - first));
       T* grads = call_.weights_only ? grad_scores_.at(0) : grad_out_[index] + first * kPanel<T>;
-      pack_transposed<kPanel<T>>(grad_out.columns(first, columns), grads, lookahead_);
-      pack_transposed<kPanel<T>>(out.columns(first, columns), weights_.at(0), lookahead_);
+      pack_transposed<kPanel<T>>(grad_out.columns(first, columns), grads);
+      pack_transposed<kPanel<T>>(out.columns(first, columns), weights_.at(0));
       for (int lane = 0; lane < panel.lanes(); lane += kLanes<T>) {
         Vec<T> sum = load(delta + lane), size = load(incoming + lane);
         for (int column = 0; column < columns; ++column) {
@@ -146,15 +148,14 @@ class alignas(kCacheLine) BackwardWorker {
     const Panel<T>& panel = block_[index];
     weights_.move_to(panel, keys);
     weights_.score(tile_, queries_[index], lookahead_);
-    weights_.adjust(lookahead_, &cap_slopes_);
+    weights_.adjust(&cap_slopes_);
     weights_.normalise(stats_[index].row_max, stats_[index].inverse_sum);
     if (call_.weights_only) {
       pack_transposed<kPanel<T>>(PanelRows<T>(panel, gradients_.out).keys(keys),
-                                 grad_scores_.at(keys.begin), lookahead_);
+                                 grad_scores_.at(keys.begin));
     } else {
-      multiply({keys.count(), panel.vectors, call_.value_dim()}, tile_.values_by_key(keys.begin),
-               PackedVectors<T>{grad_out_[index], kPanel<T>}, grad_scores_.result(keys.begin),
-               lookahead_);
+      grad_scores_.set_to_dots(keys.begin, {keys.count(), panel.vectors, call_.value_dim()},
+                               tile_.values_by_key(keys.begin), grad_out_[index], lookahead_);
     }
     if (call_.dropout) {
       through_softmax<true>(index, keys);
@@ -217,7 +218,7 @@ class alignas(kCacheLine) BackwardWorker {
         Sum{grad_k_ + keys.begin * key_stride_, key_stride_}, lookahead_);
     multiply_visible<Skip::hidden_vectors>(
         careful, Extent{call_.dim(), panel.vectors, keys.count()}, tile_.keys_by_column(keys.begin),
-        grad_scores_.vectors(keys.begin), Sum{grad_q_[index], kPanel<T>}, lookahead_);
+        grad_scores_.vectors(keys.begin), PanelResult<T, Into::add>{grad_q_[index]}, lookahead_);
   }
 
   NOINLINE void add_rows(const T* sums, int stride, TileKeys keys, const Tensor& total,

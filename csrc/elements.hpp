@@ -96,6 +96,29 @@ INLINE Vec<T> load_as(const char* source) {
   }
 }
 
+// A vector whose 16-byte quads come from places `stride` bytes apart: most of a transpose's work
+// across quads, done by the loads.
+template <class T, class Element>
+INLINE Vec<T> load_quads_as(const char* source, Index stride) {
+  constexpr int quads = kLanes<T> / kQuad<T>, bytes = kQuad<T> * sizeof(Element);
+#if defined(ISA_AVX2) || defined(ISA_AVX512)
+  if constexpr (bytes == 16) {
+    const auto quad = [&](int i) INLINE_LAMBDA { return read_bytes<__m128>(source + i * stride); };
+#if defined(ISA_AVX2)
+    return (Vec<T>)_mm256_set_m128(quad(1), quad(0));
+#else
+    const __m512 half = _mm512_insertf32x4(_mm512_zextps128_ps512(quad(0)), quad(1), 1);
+    return (Vec<T>)_mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
+#endif
+  }
+#endif
+  typename VectorOf<double, quads * bytes / 8>::type words = {};
+  UNROLL for (int i = 0; i < quads * bytes / 8; ++i) {
+    words[i] = read_bytes<double>(source + i / (bytes / 8) * stride + i % (bytes / 8) * 8);
+  }
+  return load_as<T, Element>(reinterpret_cast<const char*>(&words));
+}
+
 template <class T, class Element>
 INLINE void store_as(char* target, Vec<T> value) {
   const auto converted = [&]() INLINE_LAMBDA {

@@ -19,16 +19,17 @@ class alignas(kCacheLine) ForwardWorker {
         total_(block_.capacity(), call.value_dim()),
         tile_(call),
         scores_(call),
-        decoder_(call) {}
+        decoder_(call),
+        lookahead_(call) {}
 
   QueryBlock<T>& block() { return block_; }
 
   void start(const BlockPlace& place) {
     block_.move_to(place);
     decoding_ = place.rows <= Decoder<T>::kMostRows && !call_.weights_only;
-    if (decoding_) return decoder_.start(block_[0]);
+    if (decoding_) decoder_.start(place.rows);
     for (int panel = 0; panel < block_.size(); ++panel) {
-      pack_queries(call_, block_[panel], queries_[panel], lookahead_);
+      pack_queries(call_, block_[panel], queries_[panel]);
     }
   }
 
@@ -38,7 +39,7 @@ class alignas(kCacheLine) ForwardWorker {
     segment_.clear(block_);
     while (keys.tile != kNoTile && keys.tile / kSegmentTiles == segment) {
       const TileKeys next = block_.next_keys(keys.tile + 1);
-      tile_.move_to(block_.place(), keys, next, lookahead_);
+      tile_.move_to(block_.place(), keys, next);
       decoding_ ? decode_tile(keys) : prefill_tile(keys.tile);
       keys = next;
     }
@@ -86,7 +87,7 @@ class alignas(kCacheLine) ForwardWorker {
   static Vec<T> nonzero(Vec<T> row_sum) { return row_sum == 0 ? splat(T(1)) : row_sum; }
 
   void weigh(int panel) {
-    scores_.adjust(lookahead_);
+    scores_.adjust();
     scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
     if (call_.dropout) scores_.apply_dropout();
   }
@@ -105,6 +106,7 @@ class alignas(kCacheLine) ForwardWorker {
   }
 
   void prefill_tile(Index tile) {
+    tile_.prefetch_next(lookahead_);
     const bool finite_values = tile_.pack_values();
     score_panels(tile, [&](int panel, TileKeys keys) {
       weigh(panel);
@@ -113,13 +115,13 @@ class alignas(kCacheLine) ForwardWorker {
       multiply_visible<Skip::hidden_vectors>(
           careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
           tile_.values_by_column(keys.begin), scores_.vectors(keys.begin),
-          Result<T, Into::rescale_lanes>{segment_.values(panel), kPanel<T>, rescale_}, lookahead_);
+          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, lookahead_);
     });
   }
 
   void decode_tile(TileKeys keys) {
     scores_.move_to(block_[0], keys);
-    decoder_.score(tile_, keys, scores_, lookahead_);
+    decoder_.score(tile_, keys, queries_[0], scores_, lookahead_);
     weigh(0);
     decoder_.add_values(tile_, keys, scores_, rescale_, lookahead_);
   }
@@ -137,13 +139,13 @@ class alignas(kCacheLine) ForwardWorker {
     }
     for (TileKeys all = block_.next_keys(0); all.tile != kNoTile && !should_stop();
          all = block_.next_keys(all.tile + 1)) {
-      tile_.move_to(block_.place(), all, {}, lookahead_);
+      tile_.move_to(block_.place(), all, {});
       score_panels(all.tile, [&](int panel, TileKeys keys) {
         T inverse_sum[kPanel<T>];
         for (int lane = 0; lane < block_[panel].lanes(); lane += kLanes<T>) {
           store(inverse_sum + lane, T(1) / nonzero(load(total_.row_sum(panel) + lane)));
         }
-        scores_.adjust(lookahead_);
+        scores_.adjust();
         scores_.normalise(total_.row_max(panel), inverse_sum);
         scores_.hide(scores_, 0);  // a row that saw NaN is NaN throughout
         unpack_transposed<kPanel<T>>(scores_.at(keys.begin),

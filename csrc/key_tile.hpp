@@ -15,17 +15,34 @@ class KeyTile {
         packed_keys_(kKeyTile * key_stride_),
         packed_values_(kKeyTile * value_stride_) {}
 
-  // Moves to `keys`, and lines up `next` for prefetching.
-  void move_to(const BlockPlace& place, TileKeys keys, TileKeys next, Lookahead& lookahead) {
+  // Moves to `keys`, and finds `next` too, for prefetching.
+  void move_to(const BlockPlace& place, TileKeys keys, TileKeys next) {
     now_ ^= 1;
     Located& current = located_[now_];
     if (!current.is(place, keys)) locate(current, place, keys);
+    locate(located_[now_ ^ 1], place, next);
+  }
+
+  void prefetch_next(Lookahead& lookahead) const {
+    const Located& next = located_[now_ ^ 1];
     lookahead.restart();
-    if (next.empty()) return;
-    Located& upcoming = located_[now_ ^ 1];
-    locate(upcoming, place, next);
-    line_up(call_.k, upcoming.k, next, lookahead);
-    line_up(call_.v, upcoming.v, next, lookahead);
+    if (next.keys.empty()) return;
+    lookahead.line_up({next.k + next.keys.begin, next.keys.count(), call_.k, call_.dim()});
+    lookahead.line_up({next.v + next.keys.begin, next.keys.count(), call_.v, call_.value_dim()});
+  }
+
+  // Prefetches `count` rows from `first` on, in the order: this K, this V, the next K.
+  void prefetch_rows(int first, int count, Lookahead& lookahead) const {
+    const Located &now = located_[now_], &next = located_[now_ ^ 1];
+    const auto line_up = [&](char* const* rows, TileKeys keys, const Tensor& tensor) {
+      const int begin = std::max(first, 0), end = std::min(first + count, keys.count());
+      if (begin < end) lookahead.line_up({rows + keys.begin + begin, end - begin, tensor, 0});
+      first -= keys.count();
+    };
+    lookahead.restart();
+    line_up(now.k, now.keys, call_.k);
+    line_up(now.v, now.keys, call_.v);
+    line_up(next.k, next.keys, call_.k);
   }
 
   Rows key_rows(int begin, int end) const {
@@ -45,27 +62,29 @@ class KeyTile {
     return pack_rows(value_rows(keys.begin, keys.end), packed_value(keys.begin), value_stride_);
   }
 
+  T* packed_key(int key) const { return packed_keys_.get() + key * key_stride_; }
+  T* packed_value(int key) const { return packed_values_.get() + key * value_stride_; }
+
   // The packed tile from key `begin` on, as an operand whose rows are keys or columns.
-  Scalars<T> keys_by_key(int begin) const { return {packed_key(begin), key_stride_, 1}; }
-  Scalars<T> keys_by_column(int begin) const { return {packed_key(begin), 1, key_stride_}; }
-  Scalars<T> values_by_key(int begin) const { return {packed_value(begin), value_stride_, 1}; }
-  Scalars<T> values_by_column(int begin) const { return {packed_value(begin), 1, value_stride_}; }
+  using ByKey = Scalars<T, Index, Fixed<1>>;
+  using ByColumn = Scalars<T, Fixed<1>, Index>;
+  ByKey keys_by_key(int begin) const { return {packed_key(begin), key_stride_, {}}; }
+  ByColumn keys_by_column(int begin) const { return {packed_key(begin), {}, key_stride_}; }
+  ByKey values_by_key(int begin) const { return {packed_value(begin), value_stride_, {}}; }
+  ByColumn values_by_column(int begin) const { return {packed_value(begin), {}, value_stride_}; }
   PackedVectors<T> value_vectors(int begin) const { return {packed_value(begin), value_stride_}; }
 
  private:
   struct Located {
     Index sequence = -1, kv_head = -1;
     TileKeys keys;
-    char *k[kKeyTile + kLanes<T>], *v[kKeyTile];
+    char *k[kKeyTile], *v[kKeyTile];
 
     bool is(const BlockPlace& place, TileKeys other) const {
       return sequence == place.sequence && kv_head == place.kv_head && keys.tile == other.tile &&
              keys.begin == other.begin && keys.end == other.end;
     }
   };
-
-  T* packed_key(int key) const { return packed_keys_.get() + key * key_stride_; }
-  T* packed_value(int key) const { return packed_values_.get() + key * value_stride_; }
 
   void locate(Located& target, const BlockPlace& place, TileKeys keys) const {
     const Storage& storage = call_.storage;
@@ -94,18 +113,6 @@ class KeyTile {
         target.v[key] = v + i * v_stride;
       }
     }
-    std::fill_n(target.k + keys.end, kLanes<T>, target.k[keys.end - 1]);
-  }
-
-  static void line_up(const Tensor& tensor, char* const* rows, TileKeys keys,
-                      Lookahead& lookahead) {
-    if (tensor.strides[3] != size_of(tensor.type)) return;
-    const int bytes = static_cast<int>(tensor.shape[3] * tensor.strides[3]);
-    // A row that starts inside a cache line ends in one more, which a following row would fetch.
-    const int overhang = tensor.strides[2] == bytes
-                             ? 0
-                             : reinterpret_cast<std::uintptr_t>(rows[keys.begin]) % kCacheLine;
-    for (int key = keys.begin; key < keys.end; ++key) lookahead.add(rows[key], bytes + overhang);
   }
 
   const Call& call_;

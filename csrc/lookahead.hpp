@@ -1,39 +1,67 @@
-// Prefetches the next key tile a row at a time, spread evenly over the arithmetic on this one.
+// Prefetches rows a piece at a time, spread over the arithmetic on earlier ones. The CPU drops
+// prefetches that come in bursts.
 #pragma once
 
-#include "simd.hpp"
+#include "packing.hpp"
 #include "tile_ranges.hpp"
 
 namespace attention {
 
 class Lookahead {
  public:
-  // Starts over. The pace is set by how many ticks the last tile took.
+  static constexpr int kPiece = 4 * kCacheLine;
+
+  explicit Lookahead(const Call& call)
+      : pieces_(kKeyTile * (pieces_per_row(call.k) + pieces_per_row(call.v))) {}
+
+  // Drops what is left. The pace of `tick` follows from how many the last rows had.
   void restart() {
-    if (ticks_ > 0) pace_ = std::min<Index>(kMostPace, 2 * kKeyTile * kRow * 9 / 8 / ticks_ + 1);
-    ticks_ = credit_ = next_ = count_ = 0;
+    if (ticks_) pace_ = static_cast<int>(std::clamp<Index>(ceil_div(end_ - pieces_, ticks_), 1, 8));
+    next_ = end_ = pieces_;
+    ticks_ = 0;
   }
 
-  void add(const char* row, int bytes) { rows_[count_++] = {row, row + bytes}; }
+  // Takes up to a tile of K and one of V.
+  void line_up(const Rows& rows) {
+    if (rows.count <= 0 || rows.stride() != size_of(rows.tensor.type)) return;
+    const Index bytes = row_bytes(rows.tensor);
+    const bool one_run = rows.starts[rows.count - 1] - rows.starts[0] == (rows.count - 1) * bytes;
+    const Index run_bytes = one_run ? rows.count * bytes : bytes;
+    const char** end = end_;
+    for (int run = 0; run < (one_run ? 1 : rows.count); ++run) {
+      const char* start = rows.starts[run];
+      for (Index at = 0; at < run_bytes; at += kPiece) *end++ = start + at;
+    }
+    end_ = end;
+  }
 
+  // For a loop that is bound by arithmetic: once for each register tile.
   INLINE void tick() {
     ++ticks_;
-    for (credit_ += pace_; credit_ >= kRow && next_ < count_; credit_ -= kRow) {
-      const auto [begin, end] = rows_[next_++];
-      for (const char* line = begin; line < end; line += kCacheLine) __builtin_prefetch(line, 0, 2);
+    for (int i = 0; i < pace_ && next_ != end_; ++i) fetch_piece();
+  }
+
+  // For a loop that is bound by memory: fetches as much as it has just read.
+  template <int Bytes>
+  INLINE void keep_up() {
+    UNROLL for (int i = 0; i < Bytes; i += kPiece) {
+      if (next_ != end_) fetch_piece();
     }
   }
 
  private:
-  static constexpr int kRow = 256;  // the credit that one row takes
-  static constexpr int kMostPace = 4 * kRow;
+  static Index row_bytes(const Tensor& tensor) { return tensor.shape[3] * size_of(tensor.type); }
+  static Index pieces_per_row(const Tensor& tensor) { return row_bytes(tensor) / kPiece + 1; }
 
-  struct Span {
-    const char *begin, *end;
-  };
-  Span rows_[2 * kKeyTile];
-  int count_ = 0, next_ = 0;
-  Index pace_ = kRow / 2, credit_ = 0, ticks_ = 0;
+  INLINE void fetch_piece() {
+    const char* piece = *next_++;
+    UNROLL for (int at = 0; at < kPiece; at += kCacheLine) __builtin_prefetch(piece + at);
+  }
+
+  Buffer<const char*> pieces_;
+  const char **next_ = pieces_, **end_ = pieces_;
+  Index ticks_ = 0;
+  int pace_ = 1;
 };
 
 }  // namespace attention

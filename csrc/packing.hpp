@@ -2,7 +2,6 @@
 #pragma once
 
 #include "elements.hpp"
-#include "lookahead.hpp"
 
 namespace attention {
 
@@ -58,9 +57,9 @@ NOINLINE bool pack_rows(const Rows& rows, T* target, int stride) {
   });
 }
 
-// target[column * Stride + row], with rows and columns padded to whole vectors.
+// target[column * Stride + row] times `factor`, with rows and columns padded to whole vectors.
 template <int Stride, class T>
-NOINLINE void pack_transposed(const Rows& rows, T* target, Lookahead& lookahead) {
+NOINLINE void pack_transposed(const Rows& rows, T* target, T factor = 1) {
   with_element(rows.tensor.type, [&]<class Element>(Element) {
     const int vector_columns = rows.vector_columns<T>();
     for (int first = 0; first < rows.count; first += kLanes<T>) {
@@ -70,7 +69,7 @@ NOINLINE void pack_transposed(const Rows& rows, T* target, Lookahead& lookahead)
       }
       const auto move_square = [&](Index column, auto read) INLINE_LAMBDA {
         Vec<T> square[kLanes<T>];
-        UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = read(sources[i]);
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = read(sources[i]) * factor;
         transpose<T>(square);
         UNROLL for (int i = 0; i < kLanes<T>; ++i) {
           store(target + (column + i) * Stride + first, square[i]);
@@ -78,7 +77,6 @@ NOINLINE void pack_transposed(const Rows& rows, T* target, Lookahead& lookahead)
       };
       int column = 0;
       for (; column < vector_columns; column += kLanes<T>) {
-        lookahead.tick();
         move_square(column, [&](const char* source) INLINE_LAMBDA {
           return load_as<T, Element>(source + column * sizeof(Element));
         });
@@ -127,11 +125,6 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
     if (rows.tensor.type == Type::bfloat16) return unpack(BFloat());
   }
   unpack(T());
-}
-
-template <class T>
-INLINE void scale_in_place(T* values, Index count, T factor) {
-  for (Index i = 0; i < count; i += kLanes<T>) store(values + i, load(values + i) * factor);
 }
 
 }  // namespace attention

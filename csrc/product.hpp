@@ -12,45 +12,73 @@ namespace attention {
 constexpr int kTileVectors = 3;
 constexpr int tile_rows(int vectors) { return kRegisters == 32 || vectors == 1 ? 8 : 12 / vectors; }
 
-template <class T>
+// A stride is an Index, or this where it is known when compiling, which saves the inner loop work.
+template <int Count>
+using Fixed = std::integral_constant<int, Count>;
+
+template <class T, class RowStride, class StepStride>
 struct Scalars {
+  using Value = T;
   const T* data;
-  Index row_stride, step_stride;
+  [[no_unique_address]] RowStride row_stride;
+  [[no_unique_address]] StepStride step_stride;
+
+  INLINE Scalars from_row(Index row) const {
+    return {data + row * row_stride, row_stride, step_stride};
+  }
+  INLINE T operator[](Index row) const { return data[row * row_stride]; }
+  INLINE void next_step() { data += step_stride; }
 };
 
-template <class T>
+template <class T, class Stride = Index>
 struct PackedVectors {
+  static constexpr int kBytesInPlace = 0;
   const T* data;
-  Index stride;
-  INLINE Vec<T> operator()(Index step, Index vector) const {
-    return load(data + step * stride + vector * kLanes<T>);
-  }
+  [[no_unique_address]] Stride stride = {};
+
+  INLINE PackedVectors from_vector(int vector) const { return {data + vector * kLanes<T>, stride}; }
+  INLINE Vec<T> operator[](int vector) const { return load(data + vector * kLanes<T>); }
+  INLINE void next_step() { data += stride; }
 };
 
 // Rows of the caller's array, read where they lie.
 template <class T, class Element>
 struct VectorsInPlace {
+  static constexpr int kBytesInPlace = kLanes<T> * sizeof(Element);
   char* const* rows;
-  INLINE Vec<T> operator()(Index step, Index vector) const {
-    return load_as<T, Element>(rows[step] + vector * (kLanes<T> * sizeof(Element)));
+  Index offset = 0;
+
+  INLINE VectorsInPlace from_vector(int vector) const { return {rows, vector * kBytesInPlace}; }
+  INLINE Vec<T> operator[](int vector) const {
+    return load_as<T, Element>(*rows + offset + vector * kBytesInPlace);
   }
+  INLINE void next_step() { ++rows; }
 };
 
-// What becomes of a finished sum. The last two first multiply what was there by a factor.
-enum class Into { overwrite, add, rescale_lanes, rescale_rows };
+// What becomes of a sum. `resume` carries on one that was stored, term by term, and `rescale` adds
+// to what was there times a factor for each lane.
+enum class Into { overwrite, resume, add, rescale };
 
-template <class T, Into How>
+template <class T, Into How, class Stride = Index>
 struct Result {
   T* data;
-  Index stride;
+  [[no_unique_address]] Stride stride = {};
   const T* factors = nullptr;
 
-  INLINE void operator()(Index row, Index vector, Vec<T> sum) const {
+  INLINE Result from(Index row, int vector) const {
+    const Index factor = How == Into::rescale ? vector * kLanes<T> : 0;
+    return {data + row * stride + vector * kLanes<T>, stride, factors + factor};
+  }
+
+  INLINE Vec<T> start(Index row, Index vector) const {
+    return How == Into::resume ? load(data + row * stride + vector * kLanes<T>) : Vec<T>{};
+  }
+
+  INLINE void finish(Index row, Index vector, Vec<T> sum) const {
     T* target = data + row * stride + vector * kLanes<T>;
     if (How == Into::add) sum += load(target);
-    if (How == Into::rescale_lanes)
-      sum = fma(load(target), load(factors + vector * kLanes<T>), sum);
-    if (How == Into::rescale_rows) sum = fma(load(target), splat(factors[row]), sum);
+    if (How == Into::rescale) sum = fma(load(target), load(factors + vector * kLanes<T>), sum);
+
     store(target, sum);
   }
 };
@@ -69,64 +97,72 @@ INLINE Vec<T> add_term(Vec<T> sum, Vec<T> scalar, Vec<T> vector) {
   return weight == (Bits<T>)splat(kHiddenWeight<T>) ? sum : fma(scalar, vector, sum);
 }
 
-template <int Rows, int Vectors, Skip Which, bool Streaming, class T, class Source, class Target>
-INLINE void register_tile(Scalars<T> scalars, int row, Source vectors, int vector, int steps,
-                          Target result, Lookahead& lookahead) {
+// The sizes of a product. There is at least one step.
+struct Extent {
+  int rows, vectors, steps;
+};
+
+template <int Rows, int Vectors, Skip Which, class Left, class Right, class Target>
+INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
+                          Lookahead& lookahead) {
+  using T = Left::Value;
   Vec<T> sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T>{};
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = result.start(r, v);
   }
-  const T* column = scalars.data + row * scalars.row_stride;
-  Index step = 0;
-  do {
-    lookahead.tick();
-    const Index stop = Streaming ? std::min<Index>(step + 8, steps) : steps;
-    do {
-      Vec<T> loaded[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = vectors(step, vector + v);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec<T> scalar = splat(column[r * scalars.row_stride]);
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
-        }
+  const auto step = [&]() INLINE_LAMBDA {
+    Vec<T> loaded[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = vectors[v];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec<T> scalar = splat(scalars[r]);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
       }
-      column += scalars.step_stride;
-    } while (++step < stop);
-  } while (Streaming && step < steps);
+    }
+    scalars.next_step();
+    vectors.next_step();
+  };
+  // Unrolling leaves more of the front end to the core's other hardware thread, and to us beside
+  // it.
+  constexpr int kUnroll = 4;
+  if (!Right::kBytesInPlace) lookahead.tick();
+  if constexpr (Which == Skip::nothing && (Right::kBytesInPlace || Rows == tile_rows(Vectors))) {
+    for (; steps >= kUnroll; steps -= kUnroll) {
+      lookahead.keep_up<kUnroll * Vectors * Right::kBytesInPlace>();
+      UNROLL for (int i = 0; i < kUnroll; ++i) step();
+    }
+  }
+  for (; steps > 0; --steps) step();
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) result(row + r, vector + v, sums[r][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) result.finish(r, v, sums[r][v]);
   }
 }
 
-template <int Rows, int Vectors, Skip Which, bool Streaming, class T, class Source, class Target>
-NOINLINE void register_tiles(Scalars<T> scalars, int row, int end, Source vectors, int vector,
-                             int steps, Target result, Lookahead& lookahead) {
+// Register tiles over rows [row, end) of the vectors from `vector` on.
+template <int Rows, int Vectors, Skip Which, class Left, class Right, class Target>
+NOINLINE void register_tiles(Left scalars, int row, int end, Right vectors, int vector, int steps,
+                             Target result, Lookahead& lookahead) {
+  vectors = vectors.from_vector(vector);
   for (; row < end; row += Rows) {
-    register_tile<Rows, Vectors, Which, Streaming>(scalars, row, vectors, vector, steps, result,
-                                                   lookahead);
+    register_tile<Rows, Vectors, Which>(scalars.from_row(row), vectors, steps,
+                                        result.from(row, vector), lookahead);
   }
 }
 
 // How many of the vectors left to take next; 2 + 2 beats 3 + 1.
 constexpr int next_width(int vectors) { return vectors == 4 ? 2 : std::min(vectors, kTileVectors); }
 
-// The sizes of a product. There is at least one step.
-struct Extent {
-  int rows, vectors, steps;
-};
-
-// `Streaming` is for a product that waits on memory, and prefetches every few steps.
-template <Skip Which = Skip::nothing, bool Streaming = false, class T, class Source, class Target>
-void multiply(Extent extent, Scalars<T> scalars, Source vectors, Target result,
-              Lookahead& lookahead) {
+template <Skip Which = Skip::nothing, class Left, class Right, class Target>
+void multiply(Extent extent, Left scalars, Right vectors, Target result, Lookahead& lookahead,
+              int first_vector = 0) {
   constexpr bool plain = Which == Skip::nothing;  // the others are rare, so they get few shapes
-  for (int vector = 0, width; vector < extent.vectors; vector += width) {
+  for (int vector = first_vector, width; vector < extent.vectors; vector += width) {
     width = plain ? next_width(extent.vectors - vector) : 1;
     with_constant<plain ? kTileVectors : 1>(width, [&](auto columns) {
       constexpr int Vectors = decltype(columns)::value, Rows = plain ? tile_rows(Vectors) : 4;
       const auto run = [&](auto rows, int begin, int end) {
-        register_tiles<decltype(rows)::value, Vectors, Which, Streaming>(
-            scalars, begin, end, vectors, vector, extent.steps, result, lookahead);
+        register_tiles<decltype(rows)::value, Vectors, Which>(scalars, begin, end, vectors, vector,
+                                                              extent.steps, result, lookahead);
       };
       const int whole = extent.rows / Rows * Rows;
       if (whole) run(std::integral_constant<int, Rows>(), 0, whole);
@@ -134,6 +170,21 @@ void multiply(Extent extent, Scalars<T> scalars, Source vectors, Target result,
                               [&](auto rows) { run(rows, whole, extent.rows); });
     });
   }
+}
+
+// One or two rows take wider tiles, or their few sums would wait on each other.
+template <class Left, class Right, class Target>
+void multiply_few_rows(Extent extent, Left scalars, Right vectors, Target result,
+                       Lookahead& lookahead) {
+  int vector = 0;
+  with_constant<2>(extent.rows, [&](auto rows) {
+    constexpr int Rows = decltype(rows)::value, Vectors = 8 / Rows;
+    for (; vector + Vectors <= extent.vectors; vector += Vectors) {
+      register_tiles<Rows, Vectors, Skip::nothing>(scalars, 0, Rows, vectors, vector, extent.steps,
+                                                   result, lookahead);
+    }
+  });
+  multiply(extent, scalars, vectors, result, lookahead, vector);
 }
 
 // `multiply`, leaving hidden pairs out if `careful`.

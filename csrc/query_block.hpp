@@ -17,6 +17,11 @@ namespace attention {
 template <class T>
 constexpr int kPanel = kTileVectors * kLanes<T>;
 
+template <class T>
+using PanelVectors = PackedVectors<T, Fixed<kPanel<T>>>;
+template <class T, Into How>
+using PanelResult = Result<T, How, Fixed<kPanel<T>>>;
+
 struct BlockPlace {
   Index sequence, kv_head, first_row;
   int rows;
@@ -150,12 +155,9 @@ class PanelArrays {
 
 // Writes q, with the scale folded in.
 template <class T>
-void pack_queries(const Call& call, const Panel<T>& panel, T* target, Lookahead& lookahead) {
-  pack_transposed<kPanel<T>>(PanelRows<T>(panel, call.q).whole(), target, lookahead);
-  const T scale = static_cast<T>(call.scale);
-  for (int column = 0; column < call.dim(); ++column) {
-    scale_in_place(target + column * kPanel<T>, panel.lanes(), scale);
-  }
+void pack_queries(const Call& call, const Panel<T>& panel, T* target) {
+  pack_transposed<kPanel<T>>(PanelRows<T>(panel, call.q).whole(), target,
+                             static_cast<T>(call.scale));
 }
 
 }  // namespace attention

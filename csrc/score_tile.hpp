@@ -10,16 +10,29 @@ namespace attention {
 // [key][lane], with room for a transposing move to overrun the last key.
 template <class T>
 struct alignas(kCacheLine) Tile {
-  T cells[(kKeyTile + kLanes<T>)*kPanel<T>];
+  T cells[(kKeyTile + 2 * kLanes<T>)*kPanel<T>];
 
   Tile() {}  // NOLINT: left uninitialised
   T* at(int key, int lane = 0) { return cells + key * kPanel<T> + lane; }
 
   // From key `begin` on, as an operand of a product.
-  PackedVectors<T> vectors(int begin) { return {at(begin), kPanel<T>}; }
-  Scalars<T> by_key(int begin) { return {at(begin), kPanel<T>, 1}; }
-  Scalars<T> by_lane(int begin) { return {at(begin), 1, kPanel<T>}; }
-  Result<T, Into::overwrite> result(int begin) { return {at(begin), kPanel<T>}; }
+  PanelVectors<T> vectors(int begin) { return {at(begin)}; }
+  Scalars<T, Fixed<kPanel<T>>, Fixed<1>> by_key(int begin) { return {at(begin), {}, {}}; }
+  Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
+
+  // Sets the cells from key `begin` on to the dot products of packed rows with a panel's.
+  void set_to_dots(int begin, Extent extent, KeyTile<T>::ByKey rows, const T* panel,
+                   Lookahead& lookahead) {
+    for (int first = 0, dim = extent.steps; first < dim; first += kDimRun, rows.data += kDimRun) {
+      extent.steps = std::min(dim - first, kDimRun);
+      const PanelVectors<T> columns{panel + first * kPanel<T>};
+      if (first == 0) {
+        multiply(extent, rows, columns, PanelResult<T, Into::overwrite>{at(begin)}, lookahead);
+      } else {
+        multiply(extent, rows, columns, PanelResult<T, Into::add>{at(begin)}, lookahead);
+      }
+    }
+  }
 };
 
 // A running maximum starts here, not at -inf, so that a row without keys needs no special case.
@@ -41,15 +54,15 @@ class ScoreTile : public Tile<T> {
   bool hides_any() const { return call_.bias || panel_->reach.is_partial(keys_); }
 
   void score(const KeyTile<T>& tile, const T* queries, Lookahead& lookahead) {
-    multiply({keys_.count(), panel_->vectors, call_.dim()}, tile.keys_by_key(keys_.begin),
-             PackedVectors<T>{queries, kPanel<T>}, this->result(keys_.begin), lookahead);
+    this->set_to_dots(keys_.begin, {keys_.count(), panel_->vectors, call_.dim()},
+                      tile.keys_by_key(keys_.begin), queries, lookahead);
   }
 
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
-  void adjust(Lookahead& lookahead, Tile<T>* cap_slopes = nullptr) {
+  void adjust(Tile<T>* cap_slopes = nullptr) {
     if (call_.softcap) apply_softcap(cap_slopes);
     if (call_.alibi) apply_alibi();
-    if (call_.bias) add_bias(lookahead);
+    if (call_.bias) add_bias();
     hide(*this, -kInfinity<T>);
   }
 
@@ -194,10 +207,9 @@ class ScoreTile : public Tile<T> {
     }
   }
 
-  NOINLINE void add_bias(Lookahead& lookahead) {
+  NOINLINE void add_bias() {
     const TileKeys keys = keys_;
-    pack_transposed<kPanel<T>>(PanelRows<T>(*panel_, call_.bias).keys(keys), bias_.at(keys.begin),
-                               lookahead);
+    pack_transposed<kPanel<T>>(PanelRows<T>(*panel_, call_.bias).keys(keys), bias_.at(keys.begin));
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
       for (int key = keys.begin; key < keys.end; ++key) {
         store(at(key, lane), load(at(key, lane)) + load(bias_.at(key, lane)));

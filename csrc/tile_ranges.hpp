@@ -12,8 +12,9 @@ namespace attention {
 // The order of summation, which gives a query the same bits on every path: keys are summed one by
 // one within a tile, tiles one by one within a segment, and segments are merged one by one. Both
 // start at multiples of their size, whatever the mask, the queries and the threads.
-constexpr int kKeyTile = 64;       // a tile of K or V at dim 128 is one L1 cache
-constexpr int kSegmentTiles = 12;  // the share of a long row that one thread takes at a time
+constexpr int kDimRun = 256;      // a longer dot product is summed in such runs, for accuracy
+constexpr int kKeyTile = 128;     // measured best; a panel of weights must stay in L1
+constexpr int kSegmentTiles = 6;  // the share of a long row that one thread takes at a time
 
 constexpr Index kNoTile = std::numeric_limits<Index>::max();
 

@@ -23,7 +23,7 @@ TYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 # Emulators and sanitizers run the same tests on fewer examples.
 EFFORT = float(os.environ.get("TEST_EFFORT", "1"))
 
-# Key tiles are 64 keys and segments 768.
+# Key tiles are 128 keys and segments 768.
 EDGES = [1, 2, 7, 8, 9, 23, 24, 25, 63, 64, 65, 127, 128, 129, 200, 767, 768, 769, 1537]
 seeds = st.integers(0, 2**32)
 types = st.sampled_from(TYPES)

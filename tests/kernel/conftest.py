@@ -6,7 +6,7 @@ from causal_attention import _cpu
 
 
 @pytest.fixture(autouse=True, scope="module", params=_cpu.runnable_builds())
-def _every_build(request):
+def build(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_cpu, "kernel", _cpu.load_build(request.param))
-        yield
+        yield request.param

@@ -141,13 +141,16 @@ def test_half_precision_results_round_to_nearest_even(dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2])
-def test_exp_and_tanh_are_accurate_over_their_whole_range(dtype):
+def test_exp_and_tanh_are_accurate_over_their_whole_range(dtype, build):
     eps = np.finfo(dtype).eps
     x = -np.geomspace(1e-6, 80, 3000).astype(dtype).reshape(-1, 1)
     full = {"mask": Mask.from_bounds(0, 2), "scale": 1.0}
     pair = weights(x, np.array([[0], [1]], dtype), **full).astype(float)
     error = np.abs(pair[:, 1:] / pair[:, :1] / np.exp(x.astype(float)) - 1)
-    assert (error <= eps * (4 - x / 4)).all()
+    # log2(e) is rounded, and so is x * log2(e) in a build that cannot fuse the next addition.
+    assert (
+        error <= eps * (4 - x / 4 - (0 if build in ("avx2", "avx512", "neon") else x / 2))
+    ).all()
 
     x, one = np.concatenate([x, -x]), np.ones((1, 1), dtype)
     _, capped = attention(
