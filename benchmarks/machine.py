@@ -48,7 +48,7 @@ def race_with_bandwidth(
         f"{streams} streams": functools.partial(
             _library().read_memory, THREADS, streams, start, ctypes.c_int64(size)
         )
-        for streams in (1, 2, 4)
+        for streams in (1, 2, 4, 8)
     }
     times = race({**contestants, **readers}, **settings)
     return times, size / min(times.pop(name) for name in readers)

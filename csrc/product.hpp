@@ -70,6 +70,16 @@ struct Result {
     return {data + row * stride + vector * kLanes<T>, stride, factors + factor};
   }
 
+  // Sums that a tile adds to are in L2 by then.
+  template <int Rows, int Vectors>
+  INLINE void prefetch() const {
+    if (How != Into::add && How != Into::rescale) return;
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      UNROLL for (int at = 0; at < Vectors * kVectorBytes; at += kCacheLine)
+          __builtin_prefetch(data + row * stride + at / sizeof(T));
+    }
+  }
+
   INLINE Vec<T> start(Index row, Index vector) const {
     return How == Into::resume ? load(data + row * stride + vector * kLanes<T>) : Vec<T>{};
   }
@@ -122,9 +132,9 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
     scalars.next_step();
     vectors.next_step();
   };
-  // Unrolling leaves more of the front end to the core's other hardware thread, and to us beside
-  // it.
+  // Fewer instructions a step, which counts when the core is shared with another thread.
   constexpr int kUnroll = 4;
+  result.template prefetch<Rows, Vectors>();
   if (!Right::kBytesInPlace) lookahead.tick();
   if constexpr (Which == Skip::nothing && (Right::kBytesInPlace || Rows == tile_rows(Vectors))) {
     for (; steps >= kUnroll; steps -= kUnroll) {

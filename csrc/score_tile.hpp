@@ -104,27 +104,33 @@ class ScoreTile : public Tile<T> {
   // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
   // `rescale` gets the factor by which earlier sums have shrunk.
   NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
-    const TileKeys keys = keys_;
+    const TileKeys keys = pad_to_batches(-kInfinity<T>);
+    Vec<T> maxima[kTileVectors];
+    for (int v = 0; v < panel_->vectors; ++v) {
+      maxima[v] = column_max(keys, v * kLanes<T>, load(row_max + v * kLanes<T>));
+    }
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
-      const Vec<T> old_max = load(row_max + lane), new_max = column_max(lane, old_max);
-      Vec<T> sum = {};
-      for_each_exp(keys, lane, new_max, [&](int key, Vec<T> weight) INLINE_LAMBDA {
-        store(at(key, lane), weight);
-        sum += weight;
-      });
-      const Vec<T> factor = exp<T>(old_max - new_max);
+      const Vec<T> new_max = maxima[lane / kLanes<T>];
+      const Vec<T> factor = exp<T>(load(row_max + lane) - new_max);
       store(row_max + lane, new_max);
-      store(row_sum + lane, fma(load(row_sum + lane), factor, sum));
       store(rescale + lane, factor);
+      Vec<T> sum = {};
+      for_each_batch(keys, lane, [&](int, Batch<T>& x) INLINE_LAMBDA {
+        exp_in_place<T>(x, new_max);
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+      });
+      store(row_sum + lane, fma(load(row_sum + lane), load(rescale + lane), sum));
     }
   }
 
   // Turns scores into final weights, given each row's maximum and one over its sum.
   NOINLINE void normalise(const T* row_max, const T* inverse_sum) {
+    const TileKeys keys = pad_to_batches(-kInfinity<T>);
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
-      const Vec<T> factor = load(inverse_sum + lane);
-      for_each_exp(keys_, lane, load(row_max + lane), [&](int key, Vec<T> weight) INLINE_LAMBDA {
-        store(at(key, lane), weight * factor);
+      const Vec<T> shift = load(row_max + lane), factor = load(inverse_sum + lane);
+      for_each_batch(keys, lane, [&](int, Batch<T>& x) INLINE_LAMBDA {
+        exp_in_place<T>(x, shift);
+        UNROLL for (int i = 0; i < kBatch; ++i) x[i] *= factor;
       });
     }
   }
@@ -153,39 +159,48 @@ class ScoreTile : public Tile<T> {
     return load(lanes);
   }
 
-  INLINE Vec<T> column_max(int lane, Vec<T> so_far) {
-    Vec<T> maxima[4] = {so_far, so_far, so_far, so_far};
-    in_batches(keys_.begin, keys_.end, [&](int key, auto count) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < count.value; ++i) maxima[i] =
-          max(maxima[i], load(at(key + i, lane)));
-    });
-    return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
+  // Widens the keys to whole batches, which start at fixed indices as every sum must.
+  TileKeys pad_to_batches(T value) {
+    const TileKeys wide{keys_.tile, keys_.begin / kBatch * kBatch,
+                        (keys_.end + kBatch - 1) / kBatch * kBatch};
+    fill(at(wide.begin), (keys_.begin - wide.begin) * kPanel<T>, value);
+    fill(at(keys_.end), (wide.end - keys_.end) * kPanel<T>, value);
+    return wide;
   }
 
-  template <class Use>
-  INLINE void for_each_exp(TileKeys keys, int lane, Vec<T> shift, Use use) {
-    in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
-      Vec<T> x[count.value];
-      UNROLL for (int i = 0; i < count.value; ++i) x[i] = load(at(key + i, lane)) - shift;
-      exp_in_place<T>(x);
-      UNROLL for (int i = 0; i < count.value; ++i) use(key + i, x[i]);
-    });
+  template <class Change>
+  INLINE void for_each_batch(TileKeys keys, int lane, Change change) {
+    for (int key = keys.begin; key < keys.end; key += kBatch) {
+      T* const first = at(key, lane);
+      Batch<T> x;
+      UNROLL for (int i = 0; i < kBatch; ++i) x[i] = load(first + i * kPanel<T>);
+      change(key, x);
+      UNROLL for (int i = 0; i < kBatch; ++i) store(first + i * kPanel<T>, x[i]);
+    }
+  }
+
+  INLINE Vec<T> column_max(TileKeys keys, int lane, Vec<T> so_far) {
+    Batch<T> maxima = {so_far, so_far, so_far, so_far};
+    for (const T *first = at(keys.begin, lane), *end = at(keys.end, lane); first < end;
+         first += kBatch * kPanel<T>) {
+      UNROLL for (int i = 0; i < kBatch; ++i) maxima[i] =
+          max(maxima[i], load(first + i * kPanel<T>));
+    }
+    return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
   }
 
   NOINLINE void apply_softcap(Tile<T>* slopes) {
     // Past these, a cap is as good as none or as zero, and its reciprocal would leave T's range.
     const T cap = static_cast<T>(std::clamp(call_.softcap, 1e-30, sizeof(T) == 4 ? 1e30 : 1e290));
-    const TileKeys keys = keys_;
+    const TileKeys keys = pad_to_batches(0);
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
-      in_batches(keys.begin, keys.end, [&](int key, auto count) INLINE_LAMBDA {
-        Vec<T> x[count.value];
-        UNROLL for (int i = 0; i < count.value; ++i) x[i] = load(at(key + i, lane));
+      for_each_batch(keys, lane, [&](int key, Batch<T>& x) INLINE_LAMBDA {
         tanh_in_place<T>(x, cap);
-        UNROLL for (int i = 0; i < count.value; ++i) store(at(key + i, lane), x[i] * cap);
-        if (!slopes) return;
-        UNROLL for (int i = 0; i < count.value; ++i) {
-          store(slopes->at(key + i, lane), fma(-x[i], x[i], splat(T(1))));
+        if (slopes) {
+          UNROLL for (int i = 0; i < kBatch; ++i)
+              store(slopes->at(key + i, lane), fma(-x[i], x[i], splat(T(1))));
         }
+        UNROLL for (int i = 0; i < kBatch; ++i) x[i] *= cap;
       });
     }
   }

@@ -8,6 +8,10 @@
 
 namespace attention {
 
+constexpr int kBatch = 4;  // three live vectors each, within 16 registers
+template <class T>
+using Batch = Vec<T>[kBatch];
+
 // Coefficients of (2^f - 1) / f, lowest first.
 template <class T, int Terms>
 constexpr std::array<T, Terms> taylor_series() {
@@ -63,11 +67,12 @@ struct SplitExponential {
   }
 };
 
-// For x <= 0. Exactly 1 at 0, exactly 0 at -inf and where it would be subnormal, NaN at NaN.
+// exp(x - shift) for x <= shift. Exactly 1 at 0, exactly 0 at -inf and where it would be subnormal,
+// and NaN at NaN.
 template <class T, int Count>
-INLINE void exp_in_place(Vec<T> (&x)[Count]) {
+INLINE void exp_in_place(Vec<T> (&x)[Count], Vec<T> shift) {
   const Vec<T> underflow = splat(-kExponentBias<T> * std::numbers::ln2_v<T>);
-  UNROLL for (int i = 0; i < Count; ++i) x[i] = max(underflow, x[i]);
+  UNROLL for (int i = 0; i < Count; ++i) x[i] = max(underflow, x[i] - shift);
   const SplitExponential<T, Count> e(x, std::numbers::log2e_v<T>, Exponential<T>::kSeries);
   UNROLL for (int i = 0; i < Count; ++i) x[i] = fma(e.series[i], e.fraction[i], splat(T(1)));
   UNROLL for (int i = 0; i < Count; ++i) x[i] *= e.power[i];
@@ -76,7 +81,7 @@ INLINE void exp_in_place(Vec<T> (&x)[Count]) {
 template <class T>
 INLINE Vec<T> exp(Vec<T> x) {
   Vec<T> one[1] = {x};
-  exp_in_place<T>(one);
+  exp_in_place<T>(one, Vec<T>{});
   return one[0];
 }
 
@@ -91,16 +96,6 @@ INLINE void tanh_in_place(Vec<T> (&x)[Count], T cap) {
     x[i] = fma(e.series[i], e.fraction[i] * e.power[i], e.power[i] - T(1));
   }
   UNROLL for (int i = 0; i < Count; ++i) x[i] /= x[i] + T(2);
-}
-
-// Calls action(first, std::integral_constant<int, count>) over [begin, end), a few at a time.
-template <class Action>
-INLINE void in_batches(int begin, int end, Action action) {
-  constexpr int kBatch = 4;  // three live vectors each, within 16 registers
-  for (; begin + kBatch <= end; begin += kBatch) {
-    action(begin, std::integral_constant<int, kBatch>());
-  }
-  for (; begin < end; ++begin) action(begin, std::integral_constant<int, 1>());
 }
 
 }  // namespace attention
