@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -40,6 +41,21 @@ class Views {
       tensor.shape[axis] = view.shape[axis];
       tensor.strides[axis] = view.shape[axis] == 1 ? 0 : view.strides[axis];
     }
+    return tensor;
+  }
+
+  // A fresh result takes a page fault every 4 KiB. NumPy asks for huge pages; PyTorch and XLA do
+  // not.
+  Tensor result(nb::handle array) {
+    const Tensor tensor = (*this)(array);
+#ifdef MADV_HUGEPAGE
+    constexpr std::uintptr_t kHugePage = 2 << 20;
+    const std::uintptr_t bytes = tensor ? views_[count_ - 1].len : 0;
+    if (bytes >= 2 * kHugePage) {
+      const std::uintptr_t skipped = -reinterpret_cast<std::uintptr_t>(tensor.data) % kHugePage;
+      madvise(tensor.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+    }
+#endif
     return tensor;
   }
 
@@ -116,7 +132,7 @@ void run_forward(nb::handle q, nb::handle k, nb::handle v, nb::handle problem, n
                  nb::tuple results, int threads) {
   Views views;
   Call call = read_call(views, q, k, v, problem, bounds);
-  call.out = views(results[0]);
+  call.out = views.result(results[0]);
   call.lse = views(results[1]);
   call.stats = views(results[2]);
   run_without_gil(threads, [&](Team& team) { forward(call, team); });
@@ -128,8 +144,9 @@ void run_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle problem, 
   Call call = read_call(views, q, k, v, problem, bounds);
   call.out = views(saved[0]);
   call.stats = views(saved[1]);
-  const Gradients gradients{views(incoming[0]), views(incoming[1]), views(outgoing[0]),
-                            views(outgoing[1]), views(outgoing[2]), views(outgoing[3])};
+  const Gradients gradients{views(incoming[0]),        views(incoming[1]),
+                            views.result(outgoing[0]), views.result(outgoing[1]),
+                            views.result(outgoing[2]), views(outgoing[3])};
   run_without_gil(threads, [&](Team& team) { backward(call, gradients, team); });
 }
 

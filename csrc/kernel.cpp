@@ -9,26 +9,25 @@
 namespace attention {
 namespace {
 
-// A block's transposed arrays should stay in L2 while the keys stream past.
-constexpr int kBlockBytes = 192 << 10;
-constexpr int kMostBlockRows = 384;
+// More rows share each packed key tile; past this much q and output, L2 misses undo the gain.
+constexpr int kBlockBytes = 384 << 10;
+constexpr int kMostBlockRows = 576;
 // In multiply-adds: about 15 microseconds, below which waking a thread gains nothing.
 constexpr double kWorkPerThread = 5e5;
 
 // The rows of every KV head, cut into blocks. Later queries see more keys, so they go first.
 class Blocks {
  public:
-  // `arrays` is how many copies of a row, of either dim, a worker holds. A small call is still cut
-  // into about `least` blocks.
+  // A small call is still cut into about `least` blocks.
   template <class T>
-  static Blocks plan(const Call& call, Team& team, int arrays, int least) {
+  static Blocks plan(const Call& call, Team& team, int least) {
     const Index dims = call.dim() + call.value_dim();
     const double rows = static_cast<double>(call.q.shape[0] * call.q.shape[1] * call.q.shape[2]);
     const double lanes = static_cast<double>(call.sequences() * call.kv_heads() * kLanes<T>);
     const double work = std::max(rows, lanes) * static_cast<double>(call.storage.keys * dims);
     team.limit_threads(static_cast<Index>(std::min(work / kWorkPerThread, 1e6)));
 
-    Index size = std::min<Index>(2 * kBlockBytes / (arrays * dims * sizeof(T)), kMostBlockRows);
+    Index size = std::min<Index>(kBlockBytes / (dims * sizeof(T)), kMostBlockRows);
     size = std::min(size, static_cast<Index>(rows) / least);
     return Blocks(call, std::max<Index>(size / kPanel<T>, 2) * kPanel<T>);
   }
@@ -113,7 +112,7 @@ void forward_by_segments(const Call& call, const ExpiryIndex& expiry, const Bloc
 template <class T>
 void forward_as(const Call& call, Team& team) {
   const ExpiryIndex expiry(call.bounds.expiry, call.storage.keys);
-  const Blocks blocks = Blocks::plan<T>(call, team, 2, 4 * team.threads());
+  const Blocks blocks = Blocks::plan<T>(call, team, 4 * team.threads());
   const bool uneven = blocks.size() % team.threads() || call.sequences() > 1;
   if (team.threads() > 1 && uneven && blocks.size() < 8 * team.threads() &&
       call.storage.keys > kSegmentTiles * kKeyTile && !call.weights_only) {
@@ -174,7 +173,7 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
   };
   const ExpiryIndex expiry(call.bounds.expiry, call.storage.keys);
   // The blocks set the order in which dK and dV are summed, so they ignore the thread count.
-  const Blocks blocks = Blocks::plan<T>(call, team, 3, 16);
+  const Blocks blocks = Blocks::plan<T>(call, team, 16);
   const Index heads = call.sequences() * call.kv_heads();
   if (!blocks.size()) {
     for (Index head = 0; head < heads; ++head) clear(head);
