@@ -37,7 +37,7 @@ bench: .venv/built .venv/group-test .venv/group-bench
 
 # Uses the environment at hand, which has the GPU's own PyTorch; docs/gpu.md says how to install.
 gpu:
-	$(PYTHON) -m pytest tests/conformance
+	$(PYTHON) -m pytest $(shell $(PYTHON) -c "import xdist; print('-n auto')" 2>/dev/null) tests/conformance
 	$(PYTHON) benchmarks/run.py gpu
 
 .venv/pip:

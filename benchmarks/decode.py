@@ -26,7 +26,11 @@ def cells(times: dict[str, float]) -> list[str]:
 def one_token() -> None:
     rows = []
     grouped = [TYPICAL._replace(heads=8 * group) for group in (3, 4, 7)]
-    others = [TYPICAL._replace(tokens=65536), Shape(1, 8, 1, 131072, 128), TYPICAL._replace(heads=8)]
+    others = [
+        TYPICAL._replace(tokens=65536),
+        Shape(1, 8, 1, 131072, 128),
+        TYPICAL._replace(heads=8),
+    ]
     for shape in grouped + others:
         inputs = shape.inputs(queries=1)
         size = inputs[1].nbytes + inputs[2].nbytes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 # Neither library may report on this run.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+sys.modules["openvino_telemetry"] = None
 
 import numpy as np
 import onnx

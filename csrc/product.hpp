@@ -115,7 +115,7 @@ struct Extent {
 template <int Rows, int Vectors, Skip Which, class Left, class Right, class Target>
 INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
                           Lookahead& lookahead) {
-  using T = Left::Value;
+  using T = typename Left::Value;
   Vec<T> sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = result.start(r, v);

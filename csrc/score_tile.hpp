@@ -21,7 +21,7 @@ struct alignas(kCacheLine) Tile {
   Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
 
   // Sets the cells from key `begin` on to the dot products of packed rows with a panel's.
-  void set_to_dots(int begin, Extent extent, KeyTile<T>::ByKey rows, const T* panel,
+  void set_to_dots(int begin, Extent extent, typename KeyTile<T>::ByKey rows, const T* panel,
                    Lookahead& lookahead) {
     for (int first = 0, dim = extent.steps; first < dim; first += kDimRun, rows.data += kDimRun) {
       extent.steps = std::min(dim - first, kDimRun);

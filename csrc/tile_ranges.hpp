@@ -9,9 +9,9 @@
 
 namespace attention {
 
-// The order of summation, which gives a query the same bits on every path: keys are summed one by
-// one within a tile, tiles one by one within a segment, and segments are merged one by one. Both
-// start at multiples of their size, whatever the mask, the queries and the threads.
+// The order of summation, which gives a query the same bits on every path: keys are summed in a
+// fixed order within a tile, tiles one by one within a segment, and segments are merged one by one.
+// Both start at multiples of their size, whatever the mask, the queries and the threads.
 constexpr int kDimRun = 256;      // a longer dot product is summed in such runs, for accuracy
 constexpr int kKeyTile = 128;     // measured best; a panel of weights must stay in L1
 constexpr int kSegmentTiles = 6;  // the share of a long row that one thread takes at a time

@@ -58,7 +58,7 @@ class KVCache:
         length = self._length + added
 
         store, dropped = self._store, self._dropped
-        if store is None or length - dropped > store.room:
+        if store is None or length - dropped > store.room or self._is_oversized(store, added):
             store, dropped = self._with_room(step, length)
         self._check_held(length - step.q.shape[2], dropped, f"q has {step.q.shape[2]} queries")
         # Rows past the length are spare, so writing there changes nothing until it is raised.
@@ -115,6 +115,12 @@ class KVCache:
                 f"{request}, which needs keys that the window has let go; "
                 f"the earliest position that it can still serve is {earliest}"
             )
+
+    def _is_oversized(self, store: Store, added: int) -> bool:
+        """As after a prompt much longer than the window."""
+        return bool(self._window) and store.room > 4 * (
+            self._kept + self._window + ROLLBACK + added
+        )
 
     def _with_room(self, step: Step, length: int) -> tuple[Store, int]:
         """A new store with room to spare, which makes appending amortised O(1)."""

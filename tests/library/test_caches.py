@@ -178,6 +178,13 @@ def test_a_window_bounds_memory_and_appending_seldom_copies():
     assert len(stores) < 12
 
 
+def test_a_window_lets_a_long_prompt_go_at_the_next_step():
+    cache = KVCache(window=16)
+    cache.attend(*random_inputs(0, 5000, 5000))
+    cache.attend(*random_inputs(0, 1, 1))
+    assert cache._store.room < 200
+
+
 def test_forks_that_all_write_need_one_copy_fewer_than_their_number():
     cache = PagedKVCache(2 * PAGE)
     first = cache.add()
