@@ -46,7 +46,7 @@ def draw(shares: list[dict[str, float]]) -> None:
         heights = [100 * share[name] for share in shares]
         label = "causal-attention" if name == OURS else name
         axes.bar_label(axes.bar(places, heights, 0.16, color=colour, label=label), fmt="%.0f")
-    axes.set_xticks(range(len(shares)), map(str, HEADLINE))
+    axes.set_xticks(range(len(shares)), map(str, HEADLINE), fontsize=8)
     axes.set(ylim=(0, 100), ylabel="% of the multiply-add limit")
     axes.set_xlabel("batch x heads/KV heads x tokens x dim")
     axes.set_title(f"Causal attention, float32, {THREADS} threads, {cpu_name()}")

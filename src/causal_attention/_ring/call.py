@@ -126,7 +126,7 @@ class _RingAttention(torch.autograd.Function):
         return out, stats[..., 0] + stats[..., 1].log()
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         def check() -> tuple[tuple[Tensor, ...], Claims]:
             if torch.is_grad_enabled():
                 raise ValueError(
