@@ -1,5 +1,8 @@
 """Exact causal attention for NumPy, PyTorch and JAX."""
 
+import importlib
+from types import ModuleType
+
 from ._api import attention, merge, weights
 from ._cache import KVCache
 from ._mask import Mask, causal
@@ -19,3 +22,10 @@ __all__ = [
     "set_num_threads",
     "weights",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The public modules that need PyTorch are imported on first use."""
+    if name in ("compat", "distributed", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

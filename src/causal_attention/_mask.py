@@ -80,7 +80,7 @@ class Mask:
                     )
             rows = _batch_rows(name, shape)
             if batch is not None and rows != 1 and rows != batch:
-                raise ValueError(f"mask: {name} has {rows} batch rows; expected {batch} or 1")
+                raise ValueError(f"mask: {name} has {rows} batch rows; expected q's {batch}")
 
 
 def causal(

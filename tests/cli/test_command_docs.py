@@ -1,4 +1,4 @@
-"""The sessions that the command's pages show are what it prints."""
+"""The transcripts that the command's pages show are what it prints."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from causal_attention._cli import limits
 PAGES = ["command.md", "walkthrough.md"]
 
 
-def sessions(page):
+def transcripts(page):
     """(command line, output) for each `$` line of each console block."""
     blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     return [entry.split("\n", 1) for block in blocks for entry in ("\n" + block).split("\n$ ")[1:]]
@@ -37,8 +37,8 @@ def play(line):
 def test_shown_output_is_true(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    assert sessions(page)
-    for line, shown in sessions(page):
+    assert transcripts(page)
+    for line, shown in transcripts(page):
         assert play(line).rstrip("\n") == shown.rstrip("\n"), line
 
 

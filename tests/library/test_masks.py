@@ -134,7 +134,7 @@ def test_a_million_tokens_in_a_window_take_linear_memory():
         (lambda: causal(offset=0.5), TypeError, "offset holds float64"),
         (lambda: causal(offset=2**70), ValueError, "offset"),
         (lambda: causal(offset=[[1]]), ValueError, r"offset has shape \(1, 1\)"),
-        (lambda: causal(offset=[0, 0, 0]), ValueError, "offset has 3 batch rows; expected 2"),
+        (lambda: causal(offset=[0, 0, 0]), ValueError, "offset has 3 batch rows; expected q's 2"),
         (lambda: causal(documents=[0, 1]), ValueError, "documents has length 2; expected 4"),
         (lambda: causal(documents=[[0], [0, 1]]), ValueError, "documents has rows of different"),
         (lambda: causal(documents=[0] * 4, offset=1), ValueError, "offset puts a query"),

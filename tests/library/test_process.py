@@ -139,3 +139,8 @@ ca.merge([ca.KVCache().attend(x, x, x, mask=ca.causal(window=3), return_lse=True
 print({"torch", "jax", "triton", "ml_dtypes", "rich", "safetensors"} & set(sys.modules))
 """
     assert python_output(PRELUDE + source) == "set()"
+
+
+def test_public_modules_are_reached_without_their_own_import():
+    source = "print(ca.transformers.register.__name__, hasattr(ca, 'absent'))"
+    assert python_output(PRELUDE + source) == "register False"
