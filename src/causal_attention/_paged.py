@@ -127,14 +127,18 @@ class PagedKVCache:
         self, before: list[_Sequence], added: list[int]
     ) -> tuple[list[_Sequence], list[tuple[int, int]], int]:
         """The grown sequences, the (shared page, copy) pairs, and how many free pages they take."""
-        leaving: dict[int, int] = {}  # the last holder of a page needs no copy
+        leaving: dict[int, list[int]] = {}  # for a page, how much of it each writer holds
         must_copy, wanted = [], []
         for old, count in zip(before, added, strict=True):
-            last = int(old.pages[-1]) if count and old.length % PAGE else None
-            must_copy.append(last is not None and self._users[last] - leaving.get(last, 0) > 1)
-            if last is not None:
-                leaving[last] = leaving.get(last, 0) + 1
-            wanted.append(_pages_for(old.length + count) - len(old.pages) + int(must_copy[-1]))
+            copy = False
+            if count and (held := old.length % PAGE):
+                writers = leaving.setdefault(int(old.pages[-1]), [])
+                writers.append(held)
+                # The last holder needs no copy, unless it would write over another's tokens,
+                # which an interrupted call would then have lost.
+                copy = len(writers) < int(self._users[old.pages[-1]]) or held < max(writers)
+            must_copy.append(copy)
+            wanted.append(_pages_for(old.length + count) - len(old.pages) + copy)
         if sum(wanted) > len(self._free):
             raise MemoryError(
                 f"the pool is full: this call needs {sum(wanted)} more pages of {PAGE} tokens and "

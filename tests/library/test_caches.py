@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support import assert_same_bits, random_inputs, seeds
 
-from causal_attention import KVCache, PagedKVCache, attention, causal
+from causal_attention import KVCache, PagedKVCache, _cpu, attention, causal
 from causal_attention._cache import ROLLBACK
 from causal_attention._paged import PAGE
 
@@ -193,6 +193,23 @@ def test_forks_that_all_write_need_one_copy_fewer_than_their_number():
     assert cache.free_tokens == 0
     with pytest.raises(MemoryError, match="needs 1 more pages of 32 tokens and 0 are free"):
         cache.attend(*random_inputs(2, 1, 1), [cache.add()])
+
+
+def test_an_interrupted_call_spoils_no_fork(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    q, k, v = random_inputs(0, 6, 6)
+    cache = PagedKVCache(4 * PAGE)
+    longer = cache.add()
+    cache.attend(q[:, :, :5], k[:, :, :5], v[:, :, :5], [longer])
+    shorter = cache.fork(longer)
+    cache.truncate(shorter, 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_cpu, "forward", interrupt)
+        cache.attend(*random_inputs(1, 2, 2), [longer, shorter])
+    out = cache.attend(q[:, :, 5:], k[:, :, 5:], v[:, :, 5:], [longer])
+    assert_same_bits(out, attention(q, k, v)[:, :, 5:])
 
 
 def step(**sizes):
