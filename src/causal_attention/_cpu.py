@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _kernel_baseline  # type: ignore[attr-defined]
 from ._problem import Problem
+
+_kernel_baseline = importlib.import_module(f"{__package__}._kernel_baseline")
 
 _FLOAT32, _FLOAT64 = np.dtype("float32"), np.dtype("float64")
 

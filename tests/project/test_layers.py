@@ -23,7 +23,7 @@ LAYERS = [
     ["_cpu", "_triton"],
     ["_problem"],
     ["_mask", "_threads"],
-    ["_bounds", "_arrays", "_reference", "_kernel_baseline"],
+    ["_bounds", "_arrays", "_reference"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
