@@ -14,7 +14,7 @@ from torch import Tensor
 from .._problem import Problem
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-MAX_DIM = 256  # past it, the sums of one tile no longer fit in registers
+MAX_DIM = 256  # the most at which the sums of one tile fit in registers
 
 Stage = Literal["forward", "grad_q", "grad_kv"]
 
