@@ -1,175 +1,156 @@
-// The two products for a block whose rows fit in one vector.
-//
-// Keys, then value columns, take the lanes instead. Each sum still runs over the same terms in the
-// same order as in prefill. K and V are read in place, since this path is bound by memory.
+// The forward pass over one tile, for a block whose rows fit in one vector. It is bound by memory,
+// so K and V are read in place, a run at a time, while a later run is prefetched.
 #pragma once
 
-#include "score_tile.hpp"
+#include "decode_products.hpp"
+#include "key_runs.hpp"
 
 namespace attention {
 
 template <class T>
 class Decoder {
  public:
-  static constexpr int kMostRows = std::min(kLanes<T>, 8);
+  static constexpr int kMostRows = ScoreRows<T>::kMostRows;
 
   explicit Decoder(const Call& call)
       : call_(call),
-        key_stride_(packed_stride<T>(call.dim())),
-        sum_stride_(packed_stride<T>(call.value_dim())),
-        spare_keys_(kKeysAtOnce * key_stride_),
-        sums_(kLanes<T> * sum_stride_),
+        sum_stride_(padded<T>(call.value_dim())),
+        runs_ahead_(call.dim() * size_of(call.k.type) * kRun < 16 << 10 ? 2 : 1),
+        queries_(padded<T>(call.dim()) * kMostRows + kLanes<T>),
+        spare_(kRun * packed_stride<T>(std::max(call.dim(), call.value_dim()))),
+        sums_(kMostRows * sum_stride_),
         tile_sums_(kMostRows * sum_stride_) {}
 
-  void start(int rows) {
-    rows_ = rows;
-    fill(tile_sums_.get(), rows * sum_stride_, T(0));
-    fill(sums_.get(), kLanes<T> * sum_stride_, T(0));
+  ScoreRows<T>& scores() { return scores_; }
+
+  void start(const BlockPlace& place, const T* panel_of_queries) {
+    place_ = place;
+    for (int column = 0; column < padded<T>(call_.dim()); ++column) {
+      // Each store overruns into the next column's place.
+      store(queries_ + column * place.rows, load(panel_of_queries + column * kPanel<T>));
+    }
+    fill(sums_.get(), place.rows * sum_stride_, T(0));
   }
 
-  void score(KeyTile<T>& tile, TileKeys keys, const T* queries, Tile<T>& scores,
-             Lookahead& lookahead) {
-    const Index stride = call_.k.strides[2];
-    for (int key = keys.begin; key < keys.end; key += kKeysAtOnce) {
-      tile.prefetch_rows(key - keys.begin + kKeysAhead, std::min(kKeysAtOnce, keys.end - key),
-                         lookahead);
-      const Rows rows = tile.key_rows(key, std::min(key + kKeysAtOnce, keys.end));
-      const auto score_from = [&]<class Element>(Element, const void* first, Index apart) {
-        with_constant<kMostRows>(rows_, [&](auto count) {
-          score_keys<count.value, Element>(static_cast<const char*>(first), apart, queries,
-                                           scores.at(key), lookahead);
-        });
-      };
-      const auto in_place = [&](auto element) { score_from(element, rows.starts[0], stride); };
-      if (evenly_spaced(rows, stride) && read_in_place(rows, in_place)) continue;
-      pack_rows(rows, spare_keys_.get(), key_stride_);
-      const int filled = rows.count * key_stride_;
-      fill(spare_keys_ + filled, kKeysAtOnce * key_stride_ - filled, T(0));
-      score_from(T(), spare_keys_, key_stride_ * sizeof(T));
+  // Moves to `keys`, and finds `next` too, for prefetching.
+  void move_to(TileKeys keys, TileKeys next) {
+    scores_.move_to(place_.rows, keys);
+    known_runs_ = 0;
+    const auto note = [&](KeyRun run) { runs_[known_runs_++] = run; };
+    for_each_run<kRun>(call_, place_, keys, note);
+    tile_runs_ = known_runs_;
+    for_each_run<kRun>(call_, place_, next, note);
+  }
+
+  void score() {
+    for (int index = 0; index < tile_runs_; ++index) {
+      const KeyRun& run = runs_[index];
+      ReadAhead ahead = ahead_of(index);
+      read<2 * kLanes<T>>(call_.k, run.k, run.count, [&](auto products, EvenRows keys, int first) {
+        products.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
+      });
     }
   }
 
-  void add_values(KeyTile<T>& tile, TileKeys keys, ScoreTile<T>& weights, const T* rescale,
-                  Lookahead& lookahead) {
-    const int vectors = whole_vectors<T>(call_.value_dim());
-    const Result<T, Into::resume> result{tile_sums_, sum_stride_};
-    // A few keys at a time, so that V passes through L1 once.
-    const auto add_in_place = [&]<class Element>(Element) {
-      for (int key = keys.begin; key < keys.end; key += kValuesAtOnce) {
-        const Rows values = tile.value_rows(key, std::min(key + kValuesAtOnce, keys.end));
-        tile.prefetch_rows(keys.count() + key - keys.begin + kKeysAhead, values.count, lookahead);
-        multiply_few_rows({rows_, vectors, values.count}, weights.by_lane(key),
-                          VectorsInPlace<T, Element>{values.starts}, result, lookahead);
-      }
-    };
-    if (weights.hides_any() ||
-        !read_in_place(tile.value_rows(keys.begin, keys.end), add_in_place)) {
-      const bool careful = !tile.pack_values() && weights.hides_any();
-      if (careful) weights.hide(weights, kHiddenWeight<T>);
-      multiply_visible<Skip::hidden_scalars>(careful, Extent{rows_, vectors, keys.count()},
-                                             weights.by_lane(keys.begin),
-                                             tile.value_vectors(keys.begin), result, lookahead);
+  // Sums the tile's values under the weights in `scores()`, hidden ones included.
+  void weigh_values() {
+    fill(tile_sums_.get(), place_.rows * sum_stride_, T(0));
+    for (int index = 0; index < tile_runs_; ++index) {
+      const KeyRun& run = runs_[index];
+      ReadAhead ahead = ahead_of(tile_runs_ + index);
+      read<1>(call_.v, run.v, run.count, [&](auto products, EvenRows values, int) {
+        products.add_values(values, scores_.at(0, run.begin), tile_sums_, ahead);
+      });
     }
-    for (int row = 0; row < rows_; ++row) {
-      for (int i = row * sum_stride_, end = i + call_.value_dim(); i < end; i += kLanes<T>) {
+  }
+
+  Result<T, Into::overwrite> tile_sums() const { return {tile_sums_, sum_stride_}; }
+
+  bool tile_sums_are_finite() const {
+    Bits<T> not_finite = {};
+    for (int i = 0; i < place_.rows * sum_stride_; i += kLanes<T>) {
+      not_finite |= (Bits<T>)(load(tile_sums_ + i) - load(tile_sums_ + i));
+    }
+    return !any<T>(not_finite);
+  }
+
+  void end_tile(const T* rescale) {
+    for (int row = 0; row < place_.rows; ++row) {
+      for (int i = row * sum_stride_, end = i + sum_stride_; i < end; i += kLanes<T>) {
         store(sums_ + i, fma(load(sums_ + i), splat(rescale[row]), load(tile_sums_ + i)));
-        store(tile_sums_ + i, Vec<T>{});
       }
     }
   }
 
   // Hands the segment's sums over in a panel's layout, and starts afresh.
   void end_segment(T* values) {
-    for (int column = 0; column < call_.value_dim(); column += kLanes<T>) {
+    for (int column = 0; column < sum_stride_; column += kLanes<T>) {
       Vec<T> square[kLanes<T>];
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(sums_ + i * sum_stride_ + column);
-      store_transposed(square, values + column * kPanel<T>);
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = i < place_.rows ? load(sums_ + i * sum_stride_ + column) : Vec<T>{};
+      }
+      transpose<T>(square);
+      UNROLL for (int i = 0; i < kLanes<T>; ++i)
+          store(values + (column + i) * kPanel<T>, square[i]);
     }
-    fill(sums_.get(), rows_ * sum_stride_, T(0));
+    fill(sums_.get(), place_.rows * sum_stride_, T(0));
   }
 
  private:
-  static constexpr int kKeysAtOnce = 2 * kLanes<T>;
-  // The rows in use and those being prefetched must fit in L1 together: 16 KiB at dim 128.
-  static constexpr int kValuesAtOnce = 16, kKeysAhead = std::max(kKeysAtOnce, kValuesAtOnce);
+  static constexpr int kRun = ReadAhead::kRows;
 
-  static bool evenly_spaced(const Rows& rows, Index stride) {
-    if (rows.count < kKeysAtOnce) return false;
-    bool even = true;
-    UNROLL for (int i = 1; i < kKeysAtOnce; ++i) even &=
-        rows.starts[i] - rows.starts[i - 1] == stride;
-    return even;
+  // Runs are read in the order: this tile's K, its V, the next tile's K.
+  ReadAhead ahead_of(int step) const {
+    step += runs_ahead_;
+    if (step < tile_runs_) return {runs_[step].k, call_.k};
+    step = std::min(step - tile_runs_, known_runs_ - 1);
+    return step < tile_runs_ ? ReadAhead(runs_[step].v, call_.v)
+                             : ReadAhead(runs_[step].k, call_.k);
   }
 
-  // Calls read(Element()) if the rows are whole vectors of a type worth its own code.
-  template <class Read>
-  static bool read_in_place(const Rows& rows, Read read) {
-    if (rows.vector_columns<T>() != rows.columns) return false;
-    return with_element(rows.tensor.type, [&]<class Element>(Element element) {
-      constexpr bool common = sizeof(T) == 8 ? sizeof(Element) == 8 : sizeof(Element) <= 4;
-      if constexpr (common) read(element);
-      return common;
-    });
-  }
-
-  static INLINE void store_transposed(Vec<T> (&square)[kLanes<T>], T* target, bool add = false) {
-    transpose<T>(square);
-    UNROLL for (int i = 0; i < kLanes<T>; ++i, target += kPanel<T>)
-        store(target, add ? load(target) + square[i] : square[i]);
-  }
-
-  // The scores of kKeysAtOnce keys, which are transposed in registers a few columns at a time.
-  template <int Count, class Element>
-  NOINLINE void score_keys(const char* keys, Index stride, const T* queries, T* scores,
-                           Lookahead& lookahead) const {
-    // A sum takes a term only every four cycles, so few rows need two vectors of keys in flight.
-    constexpr int Vectors = Count <= 4 || kRegisters == 32 ? 2 : 1;
-    for (int key = 0; key < kKeysAtOnce; key += Vectors * kLanes<T>) {
-      for (int first = 0; first < call_.dim(); first += kDimRun) {
-        Vec<T> sums[Vectors][Count];
-        UNROLL for (int i = 0; i < Vectors * Count; ++i) sums[i / Count][i % Count] = Vec<T>{};
-        const char* column = keys + key * stride + first * sizeof(Element);
-        const T* query = queries + first * kPanel<T>;
-        for (int left = std::min(kDimRun, call_.dim() - first); left > 0; left -= kQuad<T>) {
-          constexpr int bytes = Vectors * kLanes<T> * kQuad<T> * sizeof(Element);
-          if (bytes >= Lookahead::kPiece || left * bytes / kQuad<T> % Lookahead::kPiece == 0) {
-            lookahead.keep_up<bytes>();
-          }
-          UNROLL for (int v = 0; v < Vectors; ++v) {
-            add_columns<Element>(sums[v], column + v * kLanes<T> * stride, stride, query);
-          }
-          column += kQuad<T> * sizeof(Element);
-          query += kQuad<T> * kPanel<T>;
+  // Calls use(products, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
+  // They are read in place if they are whole vectors of a type that is worth code of its own.
+  template <int Unit, class Use>
+  INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
+    const auto use_as = [&]<class Element>(Element, EvenRows rows, int index) {
+      with_constant<kMostRows>(place_.rows, [&](auto rows_of_q) {
+        use(DecodeProducts<T, Element, rows_of_q.value>(), rows, index);
+      });
+    };
+    const int columns = static_cast<int>(tensor.shape[3]);
+    int done = 0;
+    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0) {
+      with_element(tensor.type, [&]<class Element>(Element element) {
+        if constexpr (sizeof(T) == 8 ? sizeof(Element) == 8 : sizeof(Element) <= 4) {
+          done = count / Unit * Unit;
+          use_as(element, {first, tensor.strides[2], done, columns}, 0);
         }
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          Vec<T> square[kLanes<T>];
-          UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = i < Count ? sums[v][i] : Vec<T>{};
-          store_transposed(square, scores + (key + v * kLanes<T>)*kPanel<T>, first > 0);
-        }
-      }
+      });
+    }
+    if (done < count) {
+      use_as(T(), pack(tensor, first + done * tensor.strides[2], count - done, Unit), done);
     }
   }
 
-  template <class Element, int Count>
-  static INLINE void add_columns(Vec<T> (&sums)[Count], const char* keys, Index stride,
-                                 const T* query) {
-    // Or the compiler keeps these broadcasts for the next vector of keys, and spills the sums.
-    if (kRegisters == 16) asm volatile("" : "+r"(query));
-    Vec<T> columns[kQuad<T>];
-    UNROLL for (int i = 0; i < kQuad<T>; ++i) {
-      columns[i] = load_quads_as<T, Element>(keys + i * stride, kQuad<T> * stride);
-    }
-    transpose_quads<T>(columns);
-    UNROLL for (int i = 0; i < kQuad<T>; ++i) {
-      UNROLL for (int row = 0; row < Count; ++row) {
-        sums[row] = fma(columns[i], splat(query[i * kPanel<T> + row]), sums[row]);
-      }
-    }
+  NOINLINE EvenRows pack(const Tensor& tensor, char* first, int count, int unit) {
+    const int columns = static_cast<int>(tensor.shape[3]), stride = packed_stride<T>(columns);
+    const int padded_count = static_cast<int>(ceil_div(count, unit)) * unit;
+    char* starts[kRun];
+    for (int row = 0; row < count; ++row) starts[row] = first + row * tensor.strides[2];
+    pack_rows({starts, count, tensor, columns}, spare_.get(), stride);
+    fill(spare_ + count * stride, (padded_count - count) * stride, T(0));
+    return {reinterpret_cast<const char*>(spare_.get()), stride * Index{sizeof(T)}, padded_count,
+            padded<T>(columns)};
   }
 
   const Call& call_;
-  int rows_ = 0, key_stride_, sum_stride_;
-  Buffer<T> spare_keys_;        // for those that cannot be read in place
+  int sum_stride_, runs_ahead_;
+  BlockPlace place_{};
+  KeyRun runs_[2 * kKeyTile];  // this tile's, then the next's
+  int tile_runs_ = 0, known_runs_ = 0;
+  ScoreRows<T> scores_;
+  Buffer<T> queries_;           // [column][row]
+  Buffer<T> spare_;             // for rows that cannot be read in place
   Buffer<T> sums_, tile_sums_;  // [row][column]
 };
 

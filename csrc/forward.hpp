@@ -26,11 +26,11 @@ class alignas(kCacheLine) ForwardWorker {
 
   void start(const BlockPlace& place) {
     block_.move_to(place);
-    decoding_ = place.rows <= Decoder<T>::kMostRows && !call_.weights_only;
-    if (decoding_) decoder_.start(place.rows);
     for (int panel = 0; panel < block_.size(); ++panel) {
       pack_queries(call_, block_[panel], queries_[panel]);
     }
+    decoding_ = place.rows <= Decoder<T>::kMostRows && !call_.weights_only;
+    if (decoding_) decoder_.start(place, queries_[0]);
   }
 
   // Attends to the segment that `keys` lies in, and leaves `keys` on the next live tile.
@@ -39,8 +39,7 @@ class alignas(kCacheLine) ForwardWorker {
     segment_.clear(block_);
     while (keys.tile != kNoTile && keys.tile / kSegmentTiles == segment) {
       const TileKeys next = block_.next_keys(keys.tile + 1);
-      tile_.move_to(block_.place(), keys, next);
-      decoding_ ? decode_tile(keys) : prefill_tile(keys.tile);
+      decoding_ ? decode_tile(keys, next) : prefill_tile(keys, next);
       keys = next;
     }
     if (decoding_) decoder_.end_segment(segment_.values(0));
@@ -86,12 +85,6 @@ class alignas(kCacheLine) ForwardWorker {
  private:
   static Vec<T> nonzero(Vec<T> row_sum) { return row_sum == 0 ? splat(T(1)) : row_sum; }
 
-  void weigh(int panel) {
-    scores_.adjust();
-    scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
-    if (call_.dropout) scores_.apply_dropout();
-  }
-
   // Calls use(panel index, keys) with the raw scores of each panel that sees the tile.
   template <class Use>
   void score_panels(Index tile, Use use) {
@@ -105,11 +98,14 @@ class alignas(kCacheLine) ForwardWorker {
     }
   }
 
-  void prefill_tile(Index tile) {
+  void prefill_tile(TileKeys all, TileKeys next) {
+    tile_.move_to(block_.place(), all, next);
     tile_.prefetch_next(lookahead_);
     const bool finite_values = tile_.pack_values();
-    score_panels(tile, [&](int panel, TileKeys keys) {
-      weigh(panel);
+    score_panels(all.tile, [&](int panel, TileKeys keys) {
+      scores_.adjust();
+      scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
+      if (call_.dropout) scores_.apply_dropout();
       const bool careful = !finite_values && scores_.hides_any();
       if (careful) scores_.hide(scores_, kHiddenWeight<T>);
       multiply_visible<Skip::hidden_vectors>(
@@ -119,11 +115,34 @@ class alignas(kCacheLine) ForwardWorker {
     });
   }
 
-  void decode_tile(TileKeys keys) {
+  void decode_tile(TileKeys keys, TileKeys next) {
+    ScoreRows<T>& rows = decoder_.scores();
+    const auto as_panel = [&](auto step) {
+      rows.copy_to(scores_);
+      step();
+      rows.copy_from(scores_);
+    };
     scores_.move_to(block_[0], keys);
-    decoder_.score(tile_, keys, queries_[0], scores_, lookahead_);
-    weigh(0);
-    decoder_.add_values(tile_, keys, scores_, rescale_, lookahead_);
+    decoder_.move_to(keys, next);
+    decoder_.score();
+    if (scores_.adjusts_any()) as_panel([&] { scores_.adjust(); });
+    rows.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_);
+    if (call_.dropout) as_panel([&] { scores_.apply_dropout(); });
+    decoder_.weigh_values();
+    if (scores_.hides_any() && !decoder_.tile_sums_are_finite()) weigh_visible_values(keys);
+    decoder_.end_tile(rescale_);
+  }
+
+  // Decode's careful product, for when a hidden value may have spoilt the plain one.
+  void weigh_visible_values(TileKeys keys) {
+    decoder_.scores().copy_to(scores_);
+    scores_.hide(scores_, kHiddenWeight<T>);
+    tile_.move_to(block_.place(), keys, {});
+    tile_.pack_values();
+    multiply<Skip::hidden_scalars>(
+        {block_[0].rows, whole_vectors<T>(call_.value_dim()), keys.count()},
+        scores_.by_lane(keys.begin), tile_.value_vectors(keys.begin), decoder_.tile_sums(),
+        lookahead_);
   }
 
   // A second pass over the keys, now that each row's maximum and sum are known.

@@ -1,7 +1,7 @@
-// Finds one tile of K and V, in an array, a windowed cache or pages, and packs it when asked.
+// One tile of K and V, packed when asked.
 #pragma once
 
-#include "query_block.hpp"
+#include "key_runs.hpp"
 
 namespace attention {
 
@@ -27,43 +27,19 @@ class KeyTile {
     const Located& next = located_[now_ ^ 1];
     lookahead.restart();
     if (next.keys.empty()) return;
-    lookahead.line_up({next.k + next.keys.begin, next.keys.count(), call_.k, call_.dim()});
-    lookahead.line_up({next.v + next.keys.begin, next.keys.count(), call_.v, call_.value_dim()});
-  }
-
-  // Prefetches `count` rows from `first` on, in the order: this K, this V, the next K.
-  void prefetch_rows(int first, int count, Lookahead& lookahead) const {
-    const Located &now = located_[now_], &next = located_[now_ ^ 1];
-    const auto line_up = [&](char* const* rows, TileKeys keys, const Tensor& tensor) {
-      const int begin = std::max(first, 0), end = std::min(first + count, keys.count());
-      if (begin < end) lookahead.line_up({rows + keys.begin + begin, end - begin, tensor, 0});
-      first -= keys.count();
-    };
-    lookahead.restart();
-    line_up(now.k, now.keys, call_.k);
-    line_up(now.v, now.keys, call_.v);
-    line_up(next.k, next.keys, call_.k);
-  }
-
-  Rows key_rows(int begin, int end) const {
-    return {located_[now_].k + begin, end - begin, call_.k, call_.dim()};
-  }
-  Rows value_rows(int begin, int end) const {
-    return {located_[now_].v + begin, end - begin, call_.v, call_.value_dim()};
+    lookahead.line_up(key_rows(next));
+    lookahead.line_up(value_rows(next));
   }
 
   // Each tells whether all that it packed is finite.
   bool pack_keys() {
-    const TileKeys keys = located_[now_].keys;
-    return pack_rows(key_rows(keys.begin, keys.end), packed_key(keys.begin), key_stride_);
+    const Located& now = located_[now_];
+    return pack_rows(key_rows(now), packed_key(now.keys.begin), key_stride_);
   }
   bool pack_values() {
-    const TileKeys keys = located_[now_].keys;
-    return pack_rows(value_rows(keys.begin, keys.end), packed_value(keys.begin), value_stride_);
+    const Located& now = located_[now_];
+    return pack_rows(value_rows(now), packed_value(now.keys.begin), value_stride_);
   }
-
-  T* packed_key(int key) const { return packed_keys_.get() + key * key_stride_; }
-  T* packed_value(int key) const { return packed_values_.get() + key * value_stride_; }
 
   // The packed tile from key `begin` on, as an operand whose rows are keys or columns.
   using ByKey = Scalars<T, Index, Fixed<1>>;
@@ -87,33 +63,27 @@ class KeyTile {
   };
 
   void locate(Located& target, const BlockPlace& place, TileKeys keys) const {
-    const Storage& storage = call_.storage;
     target.sequence = place.sequence;
     target.kv_head = place.kv_head;
     target.keys = keys;
-    for (int key = keys.begin; key < keys.end;) {
-      // Find the run of keys that lie one after another.
-      Index slab = place.sequence, row = keys.first_key() + key, run = keys.end - key;
-      if (storage.pages) {
-        const Index page_size = call_.k.shape[2];
-        slab = storage.pages.get<Index>(place.sequence, row / page_size);
-        row %= page_size;
-        run = std::min(run, page_size - row);
-      } else if (row < storage.kept) {
-        run = std::min(run, storage.kept - row);
-      } else if (row < storage.dropped) {
-        row = 0, run = 1;  // dropped, hence hidden, so any row will do
-      } else {
-        row -= storage.dropped;
+    const Index k_stride = call_.k.strides[2], v_stride = call_.v.strides[2];
+    for_each_run(call_, place, keys, [&](KeyRun run) {
+      for (int i = 0; i < run.count; ++i) {
+        target.k[run.begin + i] = run.k + i * k_stride;
+        target.v[run.begin + i] = run.v + i * v_stride;
       }
-      char *k = call_.k.at(slab, place.kv_head, row), *v = call_.v.at(slab, place.kv_head, row);
-      const Index k_stride = call_.k.strides[2], v_stride = call_.v.strides[2];
-      for (Index i = 0; i < run; ++i, ++key) {
-        target.k[key] = k + i * k_stride;
-        target.v[key] = v + i * v_stride;
-      }
-    }
+    });
   }
+
+  Rows key_rows(const Located& tile) const {
+    return {tile.k + tile.keys.begin, tile.keys.count(), call_.k, call_.dim()};
+  }
+  Rows value_rows(const Located& tile) const {
+    return {tile.v + tile.keys.begin, tile.keys.count(), call_.v, call_.value_dim()};
+  }
+
+  T* packed_key(int key) const { return packed_keys_.get() + key * key_stride_; }
+  T* packed_value(int key) const { return packed_values_.get() + key * value_stride_; }
 
   const Call& call_;
   int key_stride_, value_stride_;

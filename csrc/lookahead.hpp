@@ -9,8 +9,6 @@ namespace attention {
 
 class Lookahead {
  public:
-  static constexpr int kPiece = 4 * kCacheLine;
-
   explicit Lookahead(const Call& call)
       : pieces_(kKeyTile * (pieces_per_row(call.k) + pieces_per_row(call.v))) {}
 
@@ -24,7 +22,7 @@ class Lookahead {
   // Takes up to a tile of K and one of V.
   void line_up(const Rows& rows) {
     if (rows.count <= 0 || rows.stride() != size_of(rows.tensor.type)) return;
-    const Index bytes = row_bytes(rows.tensor);
+    const Index bytes = rows.columns * rows.stride();
     const bool one_run = rows.starts[rows.count - 1] - rows.starts[0] == (rows.count - 1) * bytes;
     const Index run_bytes = one_run ? rows.count * bytes : bytes;
     const char** end = end_;
@@ -35,23 +33,18 @@ class Lookahead {
     end_ = end;
   }
 
-  // For a loop that is bound by arithmetic: once for each register tile.
+  // Once for each register tile.
   INLINE void tick() {
     ++ticks_;
     for (int i = 0; i < pace_ && next_ != end_; ++i) fetch_piece();
   }
 
-  // For a loop that is bound by memory: fetches as much as it has just read.
-  template <int Bytes>
-  INLINE void keep_up() {
-    UNROLL for (int i = 0; i < Bytes; i += kPiece) {
-      if (next_ != end_) fetch_piece();
-    }
-  }
-
  private:
-  static Index row_bytes(const Tensor& tensor) { return tensor.shape[3] * size_of(tensor.type); }
-  static Index pieces_per_row(const Tensor& tensor) { return row_bytes(tensor) / kPiece + 1; }
+  static constexpr int kPiece = 4 * kCacheLine;
+
+  static Index pieces_per_row(const Tensor& tensor) {
+    return tensor.shape[3] * size_of(tensor.type) / kPiece + 1;
+  }
 
   INLINE void fetch_piece() {
     const char* piece = *next_++;

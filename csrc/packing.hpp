@@ -50,10 +50,7 @@ NOINLINE bool pack_rows(const Rows& rows, T* target, int stride) {
                                           rows.columns - column));
       }
     }
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if (not_finite[lane]) return false;
-    }
-    return true;
+    return !any<T>(not_finite);
   });
 }
 

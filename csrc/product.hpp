@@ -1,4 +1,4 @@
-// The one matrix product behind every kernel:
+// The one matrix product behind prefill and backward:
 //   result[row][vector] = sum over steps, in order, of scalars[row][step] * vectors[step][vector]
 #pragma once
 
@@ -32,7 +32,6 @@ struct Scalars {
 
 template <class T, class Stride = Index>
 struct PackedVectors {
-  static constexpr int kBytesInPlace = 0;
   const T* data;
   [[no_unique_address]] Stride stride = {};
 
@@ -41,23 +40,8 @@ struct PackedVectors {
   INLINE void next_step() { data += stride; }
 };
 
-// Rows of the caller's array, read where they lie.
-template <class T, class Element>
-struct VectorsInPlace {
-  static constexpr int kBytesInPlace = kLanes<T> * sizeof(Element);
-  char* const* rows;
-  Index offset = 0;
-
-  INLINE VectorsInPlace from_vector(int vector) const { return {rows, vector * kBytesInPlace}; }
-  INLINE Vec<T> operator[](int vector) const {
-    return load_as<T, Element>(*rows + offset + vector * kBytesInPlace);
-  }
-  INLINE void next_step() { ++rows; }
-};
-
-// What becomes of a sum. `resume` carries on one that was stored, term by term, and `rescale` adds
-// to what was there times a factor for each lane.
-enum class Into { overwrite, resume, add, rescale };
+// What becomes of a sum. `rescale` adds to what was there times a factor for each lane.
+enum class Into { overwrite, add, rescale };
 
 template <class T, Into How, class Stride = Index>
 struct Result {
@@ -73,15 +57,11 @@ struct Result {
   // Sums that a tile adds to are in L2 by then.
   template <int Rows, int Vectors>
   INLINE void prefetch() const {
-    if (How != Into::add && How != Into::rescale) return;
+    if (How == Into::overwrite) return;
     UNROLL for (int row = 0; row < Rows; ++row) {
       UNROLL for (int at = 0; at < Vectors * kVectorBytes; at += kCacheLine)
           __builtin_prefetch(data + row * stride + at / sizeof(T));
     }
-  }
-
-  INLINE Vec<T> start(Index row, Index vector) const {
-    return How == Into::resume ? load(data + row * stride + vector * kLanes<T>) : Vec<T>{};
   }
 
   INLINE void finish(Index row, Index vector, Vec<T> sum) const {
@@ -118,7 +98,7 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
   using T = typename Left::Value;
   Vec<T> sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = result.start(r, v);
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T>{};
   }
   const auto step = [&]() INLINE_LAMBDA {
     Vec<T> loaded[Vectors];
@@ -135,10 +115,9 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
   // Fewer instructions a step, which counts when the core is shared with another thread.
   constexpr int kUnroll = 4;
   result.template prefetch<Rows, Vectors>();
-  if (!Right::kBytesInPlace) lookahead.tick();
-  if constexpr (Which == Skip::nothing && (Right::kBytesInPlace || Rows == tile_rows(Vectors))) {
+  lookahead.tick();
+  if constexpr (Which == Skip::nothing && Rows == tile_rows(Vectors)) {
     for (; steps >= kUnroll; steps -= kUnroll) {
-      lookahead.keep_up<kUnroll * Vectors * Right::kBytesInPlace>();
       UNROLL for (int i = 0; i < kUnroll; ++i) step();
     }
   }
@@ -163,10 +142,9 @@ NOINLINE void register_tiles(Left scalars, int row, int end, Right vectors, int 
 constexpr int next_width(int vectors) { return vectors == 4 ? 2 : std::min(vectors, kTileVectors); }
 
 template <Skip Which = Skip::nothing, class Left, class Right, class Target>
-void multiply(Extent extent, Left scalars, Right vectors, Target result, Lookahead& lookahead,
-              int first_vector = 0) {
+void multiply(Extent extent, Left scalars, Right vectors, Target result, Lookahead& lookahead) {
   constexpr bool plain = Which == Skip::nothing;  // the others are rare, so they get few shapes
-  for (int vector = first_vector, width; vector < extent.vectors; vector += width) {
+  for (int vector = 0, width; vector < extent.vectors; vector += width) {
     width = plain ? next_width(extent.vectors - vector) : 1;
     with_constant<plain ? kTileVectors : 1>(width, [&](auto columns) {
       constexpr int Vectors = decltype(columns)::value, Rows = plain ? tile_rows(Vectors) : 4;
@@ -180,21 +158,6 @@ void multiply(Extent extent, Left scalars, Right vectors, Target result, Lookahe
                               [&](auto rows) { run(rows, whole, extent.rows); });
     });
   }
-}
-
-// One or two rows take wider tiles, or their few sums would wait on each other.
-template <class Left, class Right, class Target>
-void multiply_few_rows(Extent extent, Left scalars, Right vectors, Target result,
-                       Lookahead& lookahead) {
-  int vector = 0;
-  with_constant<2>(extent.rows, [&](auto rows) {
-    constexpr int Rows = decltype(rows)::value, Vectors = 8 / Rows;
-    for (; vector + Vectors <= extent.vectors; vector += Vectors) {
-      register_tiles<Rows, Vectors, Skip::nothing>(scalars, 0, Rows, vectors, vector, extent.steps,
-                                                   result, lookahead);
-    }
-  });
-  multiply(extent, scalars, vectors, result, lookahead, vector);
 }
 
 // `multiply`, leaving hidden pairs out if `careful`.

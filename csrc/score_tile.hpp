@@ -39,6 +39,18 @@ struct alignas(kCacheLine) Tile {
 template <class T>
 constexpr T kNoScore = std::numeric_limits<T>::lowest();
 
+// Lane by lane, over whole batches of vectors that lie `Stride` apart.
+template <int Stride, class T>
+INLINE Vec<T> column_max(const T* first, const T* end, Vec<T> so_far) {
+  Batch<T> maxima = {so_far, so_far, so_far, so_far};
+  for (; first < end; first += kBatch * Stride) {
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      maxima[i] = max(maxima[i], load(first + i * Stride));
+    }
+  }
+  return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
+}
+
 template <class T>
 class ScoreTile : public Tile<T> {
  public:
@@ -52,6 +64,8 @@ class ScoreTile : public Tile<T> {
   }
 
   bool hides_any() const { return call_.bias || panel_->reach.is_partial(keys_); }
+
+  bool adjusts_any() const { return call_.softcap || call_.alibi || hides_any(); }
 
   void score(const KeyTile<T>& tile, const T* queries, Lookahead& lookahead) {
     this->set_to_dots(keys_.begin, {keys_.count(), panel_->vectors, call_.dim()},
@@ -106,8 +120,9 @@ class ScoreTile : public Tile<T> {
   NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
     const TileKeys keys = pad_to_batches(-kInfinity<T>);
     Vec<T> maxima[kTileVectors];
-    for (int v = 0; v < panel_->vectors; ++v) {
-      maxima[v] = column_max(keys, v * kLanes<T>, load(row_max + v * kLanes<T>));
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      maxima[lane / kLanes<T>] =
+          column_max<kPanel<T>>(at(keys.begin, lane), at(keys.end, lane), load(row_max + lane));
     }
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
       const Vec<T> new_max = maxima[lane / kLanes<T>];
@@ -177,16 +192,6 @@ class ScoreTile : public Tile<T> {
       change(key, x);
       UNROLL for (int i = 0; i < kBatch; ++i) store(first + i * kPanel<T>, x[i]);
     }
-  }
-
-  INLINE Vec<T> column_max(TileKeys keys, int lane, Vec<T> so_far) {
-    Batch<T> maxima = {so_far, so_far, so_far, so_far};
-    for (const T *first = at(keys.begin, lane), *end = at(keys.end, lane); first < end;
-         first += kBatch * kPanel<T>) {
-      UNROLL for (int i = 0; i < kBatch; ++i) maxima[i] =
-          max(maxima[i], load(first + i * kPanel<T>));
-    }
-    return max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
   }
 
   NOINLINE void apply_softcap(Tile<T>* slopes) {

@@ -146,6 +146,14 @@ INLINE Vec<T> magnitude(Vec<T> value) {
   return (Vec<T>)((Bits<T>)value & ~(Bits<T>)splat(T(-0.0)));
 }
 
+template <class T>
+INLINE bool any(Bits<T> lanes) {
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (lanes[lane]) return true;
+  }
+  return false;
+}
+
 // Lane i of the result is lane pick(i) of `a` followed by `b`.
 template <auto pick, class T, int... Lane>
 INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
@@ -154,6 +162,18 @@ INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
 #else
   return __builtin_shuffle(a, b, Bits<T>{pick(Lane)...});
 #endif
+}
+
+template <int First>
+constexpr unsigned every_other(int lane) {
+  return 2 * lane + First;
+}
+
+// The sums of neighbouring lanes of `a`, and then of `b`.
+template <class T>
+INLINE Vec<T> pair_sums(Vec<T> a, Vec<T> b) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+  return shuffle<every_other<0>, T>(a, b, lanes) + shuffle<every_other<1>, T>(a, b, lanes);
 }
 
 // The lane patterns of a transpose. Shuffles within 16 bytes are the cheap ones everywhere.
