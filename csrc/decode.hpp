@@ -2,7 +2,8 @@
 // so K and V are read in place, a run at a time, while a later run is prefetched.
 #pragma once
 
-#include "decode_products.hpp"
+#include "decode_keys.hpp"
+#include "decode_values.hpp"
 #include "key_runs.hpp"
 
 namespace attention {
@@ -46,9 +47,10 @@ class Decoder {
     for (int index = 0; index < tile_runs_; ++index) {
       const KeyRun& run = runs_[index];
       ReadAhead ahead = ahead_of(index);
-      read<2 * kLanes<T>>(call_.k, run.k, run.count, [&](auto products, EvenRows keys, int first) {
-        products.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
-      });
+      read<KeyProduct, 2 * kLanes<T>>(
+          call_.k, run.k, run.count, [&](auto product, EvenRows keys, int first) {
+            product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
+          });
     }
   }
 
@@ -58,8 +60,8 @@ class Decoder {
     for (int index = 0; index < tile_runs_; ++index) {
       const KeyRun& run = runs_[index];
       ReadAhead ahead = ahead_of(tile_runs_ + index);
-      read<1>(call_.v, run.v, run.count, [&](auto products, EvenRows values, int) {
-        products.add_values(values, scores_.at(0, run.begin), tile_sums_, ahead);
+      read<ValueProduct, 1>(call_.v, run.v, run.count, [&](auto product, EvenRows values, int) {
+        product.add(values, scores_.at(0, run.begin), tile_sums_, ahead);
       });
     }
   }
@@ -108,13 +110,13 @@ class Decoder {
                              : ReadAhead(runs_[step].k, call_.k);
   }
 
-  // Calls use(products, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
+  // Calls use(product, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
   // They are read in place if they are whole vectors of a type that is worth code of its own.
-  template <int Unit, class Use>
+  template <template <class, class, int> class Product, int Unit, class Use>
   INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
     const auto use_as = [&]<class Element>(Element, EvenRows rows, int index) {
       with_constant<kMostRows>(place_.rows, [&](auto rows_of_q) {
-        use(DecodeProducts<T, Element, rows_of_q.value>(), rows, index);
+        use(Product<T, Element, rows_of_q.value>(), rows, index);
       });
     };
     const int columns = static_cast<int>(tensor.shape[3]);

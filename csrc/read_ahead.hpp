@@ -8,6 +8,13 @@
 
 namespace attention {
 
+// Rows of `columns` elements, a whole number of vectors, that start `stride` bytes apart.
+struct EvenRows {
+  const char* first;
+  Index stride;
+  int count, columns;
+};
+
 class ReadAhead {
  public:
   static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128

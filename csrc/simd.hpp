@@ -176,6 +176,18 @@ INLINE Vec<T> pair_sums(Vec<T> a, Vec<T> b) {
   return shuffle<every_other<0>, T>(a, b, lanes) + shuffle<every_other<1>, T>(a, b, lanes);
 }
 
+template <class T, int First, int Second>
+constexpr unsigned two_from_each_quad(int lane) {
+  return lane / 4 * 4 + (lane % 2 ? Second : First) + lane % 4 / 2 * kLanes<T>;
+}
+
+// Each four lanes become a[First], a[Second], b[First], b[Second] of the same four.
+template <int First, int Second, class T>
+INLINE Vec<T> two_of_each(Vec<T> a, Vec<T> b) {
+  return shuffle<two_from_each_quad<T, First, Second>, T>(
+      a, b, std::make_integer_sequence<int, kLanes<T>>());
+}
+
 // The lane patterns of a transpose. Shuffles within 16 bytes are the cheap ones everywhere.
 template <class T>
 constexpr int kQuad = 16 / sizeof(T);
