@@ -16,7 +16,7 @@ class Decoder {
   explicit Decoder(const Call& call)
       : call_(call),
         sum_stride_(padded<T>(call.value_dim())),
-        runs_ahead_(call.dim() * size_of(call.k.type) * kRun < 16 << 10 ? 2 : 1),
+
         queries_(padded<T>(call.dim()) * kMostRows + kLanes<T>),
         spare_(kRun * packed_stride<T>(std::max(call.dim(), call.value_dim()))),
         sums_(kMostRows * sum_stride_),
@@ -103,8 +103,7 @@ class Decoder {
 
   // Runs are read in the order: this tile's K, its V, the next tile's K.
   ReadAhead ahead_of(int step) const {
-    step += runs_ahead_;
-    if (step < tile_runs_) return {runs_[step].k, call_.k};
+    if (++step < tile_runs_) return {runs_[step].k, call_.k};
     step = std::min(step - tile_runs_, known_runs_ - 1);
     return step < tile_runs_ ? ReadAhead(runs_[step].v, call_.v)
                              : ReadAhead(runs_[step].k, call_.k);
@@ -146,7 +145,7 @@ class Decoder {
   }
 
   const Call& call_;
-  int sum_stride_, runs_ahead_;
+  int sum_stride_;
   BlockPlace place_{};
   KeyRun runs_[2 * kKeyTile];  // this tile's, then the next's
   int tile_runs_ = 0, known_runs_ = 0;

@@ -30,7 +30,7 @@ class ReadAhead {
   // Fetches as much as the caller has just read.
   template <int Bytes>
   INLINE void keep_up() {
-    UNROLL for (int at = 0; at < Bytes / 2; at += kCacheLine) {
+    UNROLL for (int at = 0; at < Bytes / 2; at += kPace) {
       __builtin_prefetch(next_ + at);
       __builtin_prefetch(next_ + at + apart_);
     }
@@ -42,6 +42,10 @@ class ReadAhead {
   }
 
  private:
+  // Three requests a line: on Zen 3, repeats draw in the CPU's own prefetcher, which is a quarter
+  // faster from memory. A fourth costs more on a cached K and V than it gains.
+  static constexpr int kPace = kCacheLine / 3 + 1;
+
   const char *next_, *row_end_;
   Index apart_, stride_, row_bytes_;
 };
