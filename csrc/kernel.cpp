@@ -4,6 +4,7 @@
 
 #include "backward.hpp"
 #include "forward.hpp"
+#include "segment_totals.hpp"
 #include "team.hpp"
 
 namespace attention {
@@ -63,49 +64,69 @@ auto make_workers(const Team& team, const Arguments&... arguments) {
   return workers;
 }
 
-// With too few blocks to share out evenly, each segment of each block is a task. They merge into
-// the block's total in order, as one thread would have.
+// The first keys of each segment that a block sees.
+template <class T>
+std::vector<TileKeys> find_segments(const QueryBlock<T>& block) {
+  std::vector<TileKeys> segments{block.next_keys(0)};  // if there are none, it has zeros to write
+  while (segments.back().tile != kNoTile) {
+    const TileKeys next =
+        block.next_keys((segments.back().tile / kSegmentTiles + 1) * kSegmentTiles);
+    if (next.tile == kNoTile) break;
+    segments.push_back(next);
+  }
+  return segments;
+}
+
+// With too few blocks to share out evenly, a task is a few segments of one block.
 template <class T>
 void forward_by_segments(const Call& call, const ExpiryIndex& expiry, const Blocks& blocks,
                          Team& team) {
   struct Task {
-    Index block, rank;
+    Index block, first, end;
     TileKeys keys;
   };
-  struct Total {
-    Total(int panels, int value_dim) : sums(panels, value_dim) {}
-    PartialSums<T> sums;
-    Index segments = 0;
-    std::atomic<Index> merged{0};
-  };
-  std::vector<Task> tasks;
-  std::deque<Total> totals;
   QueryBlock<T> block(call, expiry, blocks.most_rows());
+  const int panels = block.capacity();
+  // A task starts with nothing prefetched, which tells only where rows are few.
+  const Index most_segments = panels <= 2 ? 4 : 1;
+  std::vector<Task> tasks;
+  std::deque<SegmentTotal<T>> totals;
   for (Index index = 0; index < blocks.size(); ++index) {
     block.move_to(blocks[index]);
-    Total& total = totals.emplace_back(block.size(), call.value_dim());
-    TileKeys keys = block.next_keys(0);
-    do {  // a block that sees nothing still has its zeros to write
-      tasks.push_back({index, total.segments++, keys});
-      if (keys.tile != kNoTile)
-        keys = block.next_keys((keys.tile / kSegmentTiles + 1) * kSegmentTiles);
-    } while (keys.tile != kNoTile);
+    const std::vector<TileKeys> segments = find_segments(block);
+    const Index count = segments.size();
+    totals.emplace_back(panels, call.value_dim(), count);
+    for (Index first = 0, end; first < count; first = end) {
+      // They shrink towards the end, so that the threads finish together.
+      const Index share = (count - first) * blocks.size() / (2 * team.threads());
+      end = std::min(count, first + std::clamp<Index>(share, 1, most_segments));
+      tasks.push_back({index, first, end, segments[first]});
+    }
   }
-  // Threads then mostly work on different blocks, and seldom wait for their turn.
-  std::stable_sort(tasks.begin(), tasks.end(), [](auto& a, auto& b) { return a.rank < b.rank; });
+  // Threads then mostly work on different blocks, and few segments wait for their turn.
+  std::stable_sort(tasks.begin(), tasks.end(), [](auto& a, auto& b) { return a.first < b.first; });
 
   team.limit_threads(tasks.size());
   const auto workers = make_workers<ForwardWorker<T>>(team, call, expiry, blocks.most_rows());
+  std::vector<std::deque<Slot<T>>> slots(team.threads());
+  for (auto& own : slots) {
+    for (Index i = 0; i < 2 * most_segments; ++i) own.emplace_back(panels, call.value_dim());
+  }
   team.run(tasks.size(), [&](int thread, Index index) {
     Task task = tasks[index];
-    Total& total = totals[task.block];
     ForwardWorker<T>& worker = *workers[thread];
+    SegmentTotal<T>& total = totals[task.block];
+    auto slot = slots[thread].end();
+    const auto find_slot = [&] {
+      slot = std::find_if(slots[thread].begin(), slots[thread].end(),
+                          [](auto& each) { return !each.taken; });
+      return slot != slots[thread].end();
+    };
     worker.start(blocks[task.block]);
-    const PartialSums<T>& segment = worker.attend_segment(task.keys);
-    if (!team.wait_until(thread, [&] { return total.merged == task.rank; })) return;
-    if (task.rank == 0) total.sums.clear(worker.block());
-    total.sums.merge(segment, worker.block());
-    if (++total.merged == total.segments) worker.finish(total.sums);
+    for (Index rank = task.first; rank < task.end && team.wait_until(thread, find_slot); ++rank) {
+      std::swap(slot->sums, worker.attend_segment(task.keys));
+      if (total.add(rank, *slot, worker.block())) worker.finish(total.sums());
+    }
   });
 }
 
