@@ -130,15 +130,14 @@ class alignas(kCacheLine) BackwardWorker {
   }
 
   void differentiate_tile(TileKeys all) {
-    const bool finite_keys = tile_.pack_keys();
-    tile_.pack_values();
     fill(grad_k_ + all.begin * key_stride_, all.count() * key_stride_, T(0));
     fill(grad_v_ + all.begin * value_stride_, all.count() * value_stride_, T(0));
     for (int index = 0; index < block_.size(); ++index) {
       const TileKeys keys = block_[index].reach.keys_in(all.tile);
       if (keys.empty()) continue;
       differentiate_scores(index, keys);
-      const bool careful = weights_.hides_any() && !(finite_keys && stats_[index].finite);
+      const bool careful =
+          weights_.hides_any() && !(tile_.keys().are_finite() && stats_[index].finite);
       accumulate(index, keys, careful);
     }
   }
@@ -147,7 +146,7 @@ class alignas(kCacheLine) BackwardWorker {
   void differentiate_scores(int index, TileKeys keys) {
     const Panel<T>& panel = block_[index];
     weights_.move_to(panel, keys);
-    weights_.score(tile_, queries_[index], lookahead_);
+    weights_.score(tile_.keys(), queries_[index], lookahead_);
     weights_.adjust(&cap_slopes_);
     weights_.normalise(stats_[index].row_max, stats_[index].inverse_sum);
     if (call_.weights_only) {
@@ -155,7 +154,7 @@ class alignas(kCacheLine) BackwardWorker {
                                  grad_scores_.at(keys.begin));
     } else {
       grad_scores_.set_to_dots(keys.begin, {keys.count(), panel.vectors, call_.value_dim()},
-                               tile_.values_by_key(keys.begin), grad_out_[index], lookahead_);
+                               tile_.values().by_key(keys.begin), grad_out_[index], lookahead_);
     }
     if (call_.dropout) {
       through_softmax<true>(index, keys);
@@ -217,8 +216,9 @@ class alignas(kCacheLine) BackwardWorker {
         grad_scores_.by_key(keys.begin), PackedVectors<T>{query_rows(index), key_stride_},
         Sum{grad_k_ + keys.begin * key_stride_, key_stride_}, lookahead_);
     multiply_visible<Skip::hidden_vectors>(
-        careful, Extent{call_.dim(), panel.vectors, keys.count()}, tile_.keys_by_column(keys.begin),
-        grad_scores_.vectors(keys.begin), PanelResult<T, Into::add>{grad_q_[index]}, lookahead_);
+        careful, Extent{call_.dim(), panel.vectors, keys.count()},
+        tile_.keys().by_column(keys.begin), grad_scores_.vectors(keys.begin),
+        PanelResult<T, Into::add>{grad_q_[index]}, lookahead_);
   }
 
   NOINLINE void add_rows(const T* sums, int stride, TileKeys keys, const Tensor& total,

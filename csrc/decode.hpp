@@ -69,11 +69,7 @@ class Decoder {
   Result<T, Into::overwrite> tile_sums() const { return {tile_sums_, sum_stride_}; }
 
   bool tile_sums_are_finite() const {
-    Bits<T> not_finite = {};
-    for (int i = 0; i < place_.rows * sum_stride_; i += kLanes<T>) {
-      not_finite |= (Bits<T>)(load(tile_sums_ + i) - load(tile_sums_ + i));
-    }
-    return !any<T>(not_finite);
+    return all_finite(tile_sums_.get(), place_.rows * sum_stride_);
   }
 
   void end_tile(const T* rescale) {

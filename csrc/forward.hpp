@@ -88,12 +88,11 @@ class alignas(kCacheLine) ForwardWorker {
   // Calls use(panel index, keys) with the raw scores of each panel that sees the tile.
   template <class Use>
   void score_panels(Index tile, Use use) {
-    tile_.pack_keys();
     for (int panel = 0; panel < block_.size(); ++panel) {
       const TileKeys keys = block_[panel].reach.keys_in(tile);
       if (keys.empty()) continue;
       scores_.move_to(block_[panel], keys);
-      scores_.score(tile_, queries_[panel], lookahead_);
+      scores_.score(tile_.keys(), queries_[panel], lookahead_);
       use(panel, keys);
     }
   }
@@ -101,16 +100,15 @@ class alignas(kCacheLine) ForwardWorker {
   void prefill_tile(TileKeys all, TileKeys next) {
     tile_.move_to(block_.place(), all, next);
     tile_.prefetch_next(lookahead_);
-    const bool finite_values = tile_.pack_values();
     score_panels(all.tile, [&](int panel, TileKeys keys) {
       scores_.adjust();
       scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
       if (call_.dropout) scores_.apply_dropout();
-      const bool careful = !finite_values && scores_.hides_any();
+      const bool careful = scores_.hides_any() && !tile_.values().are_finite();
       if (careful) scores_.hide(scores_, kHiddenWeight<T>);
       multiply_visible<Skip::hidden_vectors>(
           careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
-          tile_.values_by_column(keys.begin), scores_.vectors(keys.begin),
+          tile_.values().by_column(keys.begin), scores_.vectors(keys.begin),
           PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, lookahead_);
     });
   }
@@ -138,10 +136,9 @@ class alignas(kCacheLine) ForwardWorker {
     decoder_.scores().copy_to(scores_);
     scores_.hide(scores_, kHiddenWeight<T>);
     tile_.move_to(block_.place(), keys, {});
-    tile_.pack_values();
     multiply<Skip::hidden_scalars>(
         {block_[0].rows, whole_vectors<T>(call_.value_dim()), keys.count()},
-        scores_.by_lane(keys.begin), tile_.value_vectors(keys.begin), decoder_.tile_sums(),
+        scores_.by_lane(keys.begin), tile_.values().vectors(keys.begin), decoder_.tile_sums(),
         lookahead_);
   }
 

@@ -1,19 +1,73 @@
-// One tile of K and V, packed when asked.
+// One tile of K and V as operands of a product: where they lie if possible, or else packed.
 #pragma once
+
+#include <optional>
 
 #include "key_runs.hpp"
 
 namespace attention {
 
+// The rows of K, or those of V.
+template <class T>
+class TileRows {
+ public:
+  using ByKey = Scalars<T, Index, Fixed<1>>;
+  using ByColumn = Scalars<T, Fixed<1>, Index>;
+
+  explicit TileRows(int columns) : packed_(kKeyTile * packed_stride<T>(columns)) {}
+
+  // `rows` are those of `keys`.
+  void move_to(const Rows& rows, TileKeys keys, bool one_run) {
+    keys_ = keys;
+    if (one_run && is_plain(rows)) {
+      first_ = reinterpret_cast<const T*>(rows.starts[0]);
+      stride_ = rows.columns;
+      finite_.reset();
+    } else {
+      first_ = packed_;
+      stride_ = packed_stride<T>(rows.columns);
+      finite_ = pack_rows(rows, packed_.get(), stride_);
+    }
+  }
+
+  bool are_finite() {
+    if (!finite_) finite_ = all_finite(first_, keys_.count() * stride_);
+    return *finite_;
+  }
+
+  // From key `begin` on, as an operand whose rows are keys or columns.
+  ByKey by_key(int begin) const { return {row(begin), stride_, {}}; }
+  ByColumn by_column(int begin) const { return {row(begin), {}, stride_}; }
+  PackedVectors<T> vectors(int begin) const { return {row(begin), stride_}; }
+
+ private:
+  // In bytes. Longer rows fall in so few cache sets that packing pays.
+  static constexpr int kLongestInPlace = 512;
+
+  // Whole vectors of T, one straight after another.
+  static bool is_plain(const Rows& rows) {
+    return size_of(rows.tensor.type) == sizeof(T) && rows.vector_columns<T>() == rows.columns &&
+           rows.tensor.strides[2] == rows.columns * rows.stride() &&
+           rows.columns * sizeof(T) <= kLongestInPlace &&
+           reinterpret_cast<std::uintptr_t>(rows.starts[0]) % sizeof(T) == 0;
+  }
+
+  const T* row(int key) const { return first_ + (key - keys_.begin) * stride_; }
+
+  Buffer<T> packed_;
+  const T* first_ = nullptr;
+  int stride_ = 0;
+  TileKeys keys_;
+  std::optional<bool> finite_;
+};
+
 template <class T>
 class KeyTile {
  public:
-  explicit KeyTile(const Call& call)
-      : call_(call),
-        key_stride_(packed_stride<T>(call.dim())),
-        value_stride_(packed_stride<T>(call.value_dim())),
-        packed_keys_(kKeyTile * key_stride_),
-        packed_values_(kKeyTile * value_stride_) {}
+  explicit KeyTile(const Call& call) : call_(call), keys_(call.dim()), values_(call.value_dim()) {}
+
+  TileRows<T>& keys() { return keys_; }
+  TileRows<T>& values() { return values_; }
 
   // Moves to `keys`, and finds `next` too, for prefetching.
   void move_to(const BlockPlace& place, TileKeys keys, TileKeys next) {
@@ -21,6 +75,8 @@ class KeyTile {
     Located& current = located_[now_];
     if (!current.is(place, keys)) locate(current, place, keys);
     locate(located_[now_ ^ 1], place, next);
+    values_.move_to(value_rows(current), keys, current.runs == 1);
+    keys_.move_to(key_rows(current), keys, current.runs == 1);
   }
 
   void prefetch_next(Lookahead& lookahead) const {
@@ -31,29 +87,11 @@ class KeyTile {
     lookahead.line_up(value_rows(next));
   }
 
-  // Each tells whether all that it packed is finite.
-  bool pack_keys() {
-    const Located& now = located_[now_];
-    return pack_rows(key_rows(now), packed_key(now.keys.begin), key_stride_);
-  }
-  bool pack_values() {
-    const Located& now = located_[now_];
-    return pack_rows(value_rows(now), packed_value(now.keys.begin), value_stride_);
-  }
-
-  // The packed tile from key `begin` on, as an operand whose rows are keys or columns.
-  using ByKey = Scalars<T, Index, Fixed<1>>;
-  using ByColumn = Scalars<T, Fixed<1>, Index>;
-  ByKey keys_by_key(int begin) const { return {packed_key(begin), key_stride_, {}}; }
-  ByColumn keys_by_column(int begin) const { return {packed_key(begin), {}, key_stride_}; }
-  ByKey values_by_key(int begin) const { return {packed_value(begin), value_stride_, {}}; }
-  ByColumn values_by_column(int begin) const { return {packed_value(begin), {}, value_stride_}; }
-  PackedVectors<T> value_vectors(int begin) const { return {packed_value(begin), value_stride_}; }
-
  private:
   struct Located {
     Index sequence = -1, kv_head = -1;
     TileKeys keys;
+    int runs = 0;
     char *k[kKeyTile], *v[kKeyTile];
 
     bool is(const BlockPlace& place, TileKeys other) const {
@@ -66,8 +104,10 @@ class KeyTile {
     target.sequence = place.sequence;
     target.kv_head = place.kv_head;
     target.keys = keys;
+    target.runs = 0;
     const Index k_stride = call_.k.strides[2], v_stride = call_.v.strides[2];
     for_each_run(call_, place, keys, [&](KeyRun run) {
+      ++target.runs;
       for (int i = 0; i < run.count; ++i) {
         target.k[run.begin + i] = run.k + i * k_stride;
         target.v[run.begin + i] = run.v + i * v_stride;
@@ -82,12 +122,8 @@ class KeyTile {
     return {tile.v + tile.keys.begin, tile.keys.count(), call_.v, call_.value_dim()};
   }
 
-  T* packed_key(int key) const { return packed_keys_.get() + key * key_stride_; }
-  T* packed_value(int key) const { return packed_values_.get() + key * value_stride_; }
-
   const Call& call_;
-  int key_stride_, value_stride_;
-  Buffer<T> packed_keys_, packed_values_;
+  TileRows<T> keys_, values_;
   Located located_[2];
   int now_ = 0;
 };

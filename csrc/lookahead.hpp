@@ -48,7 +48,8 @@ class Lookahead {
 
   INLINE void fetch_piece() {
     const char* piece = *next_++;
-    UNROLL for (int at = 0; at < kPiece; at += kCacheLine) __builtin_prefetch(piece + at);
+    // Twice a line, for the reason given in read_ahead.hpp.
+    UNROLL for (int at = 0; at < kPiece; at += kCacheLine / 2) __builtin_prefetch(piece + at);
   }
 
   Buffer<const char*> pieces_;

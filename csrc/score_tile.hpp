@@ -21,7 +21,7 @@ struct alignas(kCacheLine) Tile {
   Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
 
   // Sets the cells from key `begin` on to the dot products of packed rows with a panel's.
-  void set_to_dots(int begin, Extent extent, typename KeyTile<T>::ByKey rows, const T* panel,
+  void set_to_dots(int begin, Extent extent, typename TileRows<T>::ByKey rows, const T* panel,
                    Lookahead& lookahead) {
     for (int first = 0, dim = extent.steps; first < dim; first += kDimRun, rows.data += kDimRun) {
       extent.steps = std::min(dim - first, kDimRun);
@@ -67,9 +67,9 @@ class ScoreTile : public Tile<T> {
 
   bool adjusts_any() const { return call_.softcap || call_.alibi || hides_any(); }
 
-  void score(const KeyTile<T>& tile, const T* queries, Lookahead& lookahead) {
+  void score(const TileRows<T>& keys, const T* queries, Lookahead& lookahead) {
     this->set_to_dots(keys_.begin, {keys_.count(), panel_->vectors, call_.dim()},
-                      tile.keys_by_key(keys_.begin), queries, lookahead);
+                      keys.by_key(keys_.begin), queries, lookahead);
   }
 
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.

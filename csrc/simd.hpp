@@ -154,6 +154,14 @@ INLINE bool any(Bits<T> lanes) {
   return false;
 }
 
+template <class T>
+INLINE bool all_finite(const T* values, int count) {  // whole vectors
+  Bits<T> not_finite = {};
+  for (int i = 0; i < count; i += kLanes<T>)
+    not_finite |= (Bits<T>)(load(values + i) - load(values + i));
+  return !any<T>(not_finite);
+}
+
 // Lane i of the result is lane pick(i) of `a` followed by `b`.
 template <auto pick, class T, int... Lane>
 INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
