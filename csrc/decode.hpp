@@ -31,6 +31,7 @@ class Decoder {
       store(queries_ + column * place.rows, load(panel_of_queries + column * kPanel<T>));
     }
     fill(sums_.get(), place.rows * sum_stride_, T(0));
+    fill(tile_sums_.get(), place.rows * sum_stride_, T(0));
   }
 
   // Moves to `keys`, and finds `next` too, for prefetching.
@@ -40,6 +41,7 @@ class Decoder {
     const auto note = [&](KeyRun run) { runs_[known_runs_++] = run; };
     for_each_run<kRun>(call_, place_, keys, note);
     tile_runs_ = known_runs_;
+    next.end = std::min(next.end, next.begin + 2 * kRun);
     for_each_run<kRun>(call_, place_, next, note);
   }
 
@@ -56,7 +58,6 @@ class Decoder {
 
   // Sums the tile's values under the weights in `scores()`, hidden ones included.
   void weigh_values() {
-    fill(tile_sums_.get(), place_.rows * sum_stride_, T(0));
     for (int index = 0; index < tile_runs_; ++index) {
       const KeyRun& run = runs_[index];
       ReadAhead ahead = ahead_of(tile_runs_ + index);
@@ -76,6 +77,7 @@ class Decoder {
     for (int row = 0; row < place_.rows; ++row) {
       for (int i = row * sum_stride_, end = i + sum_stride_; i < end; i += kLanes<T>) {
         store(sums_ + i, fma(load(sums_ + i), splat(rescale[row]), load(tile_sums_ + i)));
+        store(tile_sums_ + i, Vec<T>{});
       }
     }
   }
@@ -98,11 +100,16 @@ class Decoder {
   static constexpr int kRun = ReadAhead::kRows;
 
   // Runs are read in the order: this tile's K, its V, the next tile's K.
-  ReadAhead ahead_of(int step) const {
-    if (++step < tile_runs_) return {runs_[step].k, call_.k};
+  INLINE ReadAhead run_at(int step) const {
+    if (step < tile_runs_) return {runs_[step].k, call_.k};
     step = std::min(step - tile_runs_, known_runs_ - 1);
     return step < tile_runs_ ? ReadAhead(runs_[step].v, call_.v)
                              : ReadAhead(runs_[step].k, call_.k);
+  }
+
+  INLINE ReadAhead ahead_of(int step) const {
+    if (call_.storage.pages) run_at(step + 2).announce();
+    return run_at(step + 1);
   }
 
   // Calls use(product, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.

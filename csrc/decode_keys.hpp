@@ -21,12 +21,10 @@ class KeyProduct {
         const T* query = queries + first * Count;
         const T* const end = query + std::min(kDimRun, keys.columns - first) * Count;
         for (; query < end; query += kQuad<T> * Count, column += kQuad<T> * sizeof(Element)) {
-          ahead.keep_up<kVectors * kLanes<T> * kQuad<T> * sizeof(Element)>();
+          ahead.keep_up<Element, kVectors * kLanes<T> * kQuad<T>>();
           UNROLL for (int v = 0; v < kVectors; v += kTogether) {
             const char* vector = column + v * kLanes<T> * keys.stride;
-            // Or the compiler keeps one vector's broadcasts for the next, and spills the sums.
-            const T* fresh = query;
-            asm volatile("" : "+r"(fresh));
+            const T* fresh = opaque(query);  // or the broadcasts are kept, and the sums spilled
             if constexpr (kInPairs) {
               add_quad_in_pairs(sums[v], vector, keys.stride, fresh);
             } else {
@@ -56,8 +54,11 @@ class KeyProduct {
 
   // Quad q of quads[i] is from key q * kQuad + i.
   static INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {
+    const char* starts[kLanes<T> / kQuad<T>];
+    UNROLL for (int q = 0; q < kLanes<T> / kQuad<T>; ++q) starts[q] =
+        opaque(keys + q * kQuad<T> * stride);
     UNROLL for (int i = 0; i < kQuad<T>; ++i) {
-      quads[i] = load_quads_as<T, Element>(keys + i * stride, kQuad<T> * stride);
+      quads[i] = load_quads_as<T, Element>(starts, i * stride);
     }
   }
 
@@ -72,7 +73,7 @@ class KeyProduct {
       UNROLL for (int row = 0; row < Count; ++row) {
         const Vec<T> factor = splat(query[i * Count + row]);
         UNROLL for (int v = 0; v < kTogether; ++v) {
-          sums[v][row] = fma(columns[v][i], factor, sums[v][row]);
+          sums[v][row] = accumulate(columns[v][i], factor, sums[v][row]);
         }
       }
     }
@@ -88,8 +89,8 @@ class KeyProduct {
       const Vec<T> late = two_of_each<I, I, T>(quads[2], quads[3]);
       UNROLL for (int row = 0; row < Count; row += 2) {
         const Vec<T> factors = (Vec<T>)splat(read_bytes<double>(query + I * Count + row));
-        sums[row] = fma(early, factors, sums[row]);
-        sums[row + 1] = fma(late, factors, sums[row + 1]);
+        sums[row] = accumulate(early, factors, sums[row]);
+        sums[row + 1] = accumulate(late, factors, sums[row + 1]);
       }
     };
     add_column(Fixed<0>()), add_column(Fixed<1>()), add_column(Fixed<2>()), add_column(Fixed<3>());

@@ -42,8 +42,8 @@ class ValueProduct {
   template <int Rows, int Vectors>
   static INLINE void add_strip(EvenRows values, int column, const T* weights, T* sums,
                                ReadAhead& ahead) {
-    constexpr int kVectorBytes = kLanes<T> * sizeof(Element);
-    constexpr int kUnroll = Vectors == 1 ? 1 : Vectors * kVectorBytes >= 4 * kCacheLine ? 2 : 4;
+    constexpr int kBytes = kLanes<T> * sizeof(Element);
+    constexpr int kUnroll = Vectors == 1 ? 1 : Vectors * kBytes >= 4 * kCacheLine ? 2 : 4;
     Vec<T> strip[Rows][Vectors];
     const auto each_sum = [&](auto action) INLINE_LAMBDA {
       UNROLL for (int i = 0; i < Rows * Vectors; ++i) {
@@ -57,8 +57,8 @@ class ValueProduct {
         // Whichever are fewer, weights or vectors, wait in registers for the others.
         const int row = Rows < Vectors ? i % Rows : i / Vectors;
         const int v = Rows < Vectors ? i / Rows : i % Vectors;
-        strip[row][v] = fma(splat(weights[row * ScoreRows<T>::kStride]),
-                            load_as<T, Element>(value + v * kVectorBytes), strip[row][v]);
+        strip[row][v] = accumulate(splat(weights[row * ScoreRows<T>::kStride]),
+                                   load_as<T, Element>(value + v * kBytes), strip[row][v]);
       }
       value += values.stride;
       ++weights;
@@ -66,7 +66,7 @@ class ValueProduct {
     each_sum([](Vec<T>& sum, T* place) INLINE_LAMBDA { sum = load(place); });
     int steps = values.count;
     for (; steps >= kUnroll; steps -= kUnroll) {
-      ahead.keep_up<kUnroll * Vectors * kVectorBytes / kPasses>();
+      ahead.keep_up<Element, kUnroll * Vectors * kLanes<T> / kPasses>();
       UNROLL for (int i = 0; i < kUnroll; ++i) step();
     }
     for (; kUnroll > 1 && steps > 0; --steps) step();

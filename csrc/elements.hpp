@@ -96,14 +96,14 @@ INLINE Vec<T> load_as(const char* source) {
   }
 }
 
-// A vector whose 16-byte quads come from places `stride` bytes apart: most of a transpose's work
-// across quads, done by the loads.
+// A vector whose 16-byte quads lie `offset` bytes after each of `starts`: most of a transpose's
+// work across quads, done by the loads.
 template <class T, class Element>
-INLINE Vec<T> load_quads_as(const char* source, Index stride) {
+INLINE Vec<T> load_quads_as(const char* const* starts, Index offset) {
   constexpr int quads = kLanes<T> / kQuad<T>, bytes = kQuad<T> * sizeof(Element);
 #if defined(ISA_AVX2) || defined(ISA_AVX512)
   if constexpr (bytes == 16) {
-    const auto quad = [&](int i) INLINE_LAMBDA { return read_bytes<__m128>(source + i * stride); };
+    const auto quad = [&](int i) INLINE_LAMBDA { return read_bytes<__m128>(starts[i] + offset); };
 #if defined(ISA_AVX2)
     return (Vec<T>)_mm256_set_m128(quad(1), quad(0));
 #else
@@ -114,7 +114,7 @@ INLINE Vec<T> load_quads_as(const char* source, Index stride) {
 #endif
   typename VectorOf<double, quads * bytes / 8>::type words = {};
   UNROLL for (int i = 0; i < quads * bytes / 8; ++i) {
-    words[i] = read_bytes<double>(source + i / (bytes / 8) * stride + i % (bytes / 8) * 8);
+    words[i] = read_bytes<double>(starts[i / (bytes / 8)] + offset + i % (bytes / 8) * 8);
   }
   return load_as<T, Element>(reinterpret_cast<const char*>(&words));
 }

@@ -27,15 +27,24 @@ class ReadAhead {
     row_end_ = first_row + row_bytes_;
   }
 
+  // For the run after the next: starts on the address translation, which pages make unforeseeable.
+  void announce() const {
+    UNROLL for (int at = 0; at < 2 * kCacheLine; at += kCacheLine / 2) fetch(at);
+  }
+
   // Fetches as much as the caller has just read.
-  template <int Bytes>
+  template <class Element, int Count>
   INLINE void keep_up() {
-    UNROLL for (int at = 0; at < Bytes / 2; at += kPace) {
+    constexpr int kBytesEach = Count * sizeof(Element) / 2;
+    const char* const other = opaque(next_ + apart_);
+    UNROLL for (int at = 0; at < kBytesEach; at += kPace<Element>) {
       __builtin_prefetch(next_ + at);
-      __builtin_prefetch(next_ + at + apart_);
+      __builtin_prefetch(other + at);
     }
-    next_ += Bytes / 2;
+    next_ = opaque(next_ + kBytesEach);
     if (next_ >= row_end_) [[unlikely]] {
+      next_ = row_end_;
+      fetch(-1);  // a row that starts within a line ends in one more
       row_end_ += stride_;
       next_ = row_end_ - row_bytes_;
     }
@@ -43,8 +52,14 @@ class ReadAhead {
 
  private:
   // Three requests a line: on Zen 3, repeats draw in the CPU's own prefetcher, which is a quarter
-  // faster from memory. A fourth costs more on a cached K and V than it gains.
-  static constexpr int kPace = kCacheLine / 3 + 1;
+  // faster from memory. Half types are bound by arithmetic, and gain nothing.
+  template <class Element>
+  static constexpr int kPace = sizeof(Element) == 2 ? kCacheLine : kCacheLine / 3 + 1;
+
+  INLINE void fetch(int at) const {
+    __builtin_prefetch(next_ + at);
+    __builtin_prefetch(next_ + at + apart_);
+  }
 
   const char *next_, *row_end_;
   Index apart_, stride_, row_bytes_;

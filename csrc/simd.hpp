@@ -120,6 +120,26 @@ INLINE V fma(V a, V b, V c) {
 #endif
 }
 
+// `fma` for a running sum. Left to itself, GCC moves sums between registers and spills some.
+template <class V>
+INLINE V accumulate(V a, V b, V sum) {
+#if defined(ISA_AVX2)
+  if constexpr (sizeof(a[0]) == 4) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+#endif
+  return fma(a, b, sum);
+}
+
+// Hides where a value came from, so that the compiler neither reuses loads through it nor spends a
+// register on each offset from it.
+template <class Value>
+INLINE Value opaque(Value value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // These two give NaN when `b` is NaN.
 template <class V>
 INLINE V max(V a, V b) {
