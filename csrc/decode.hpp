@@ -41,7 +41,7 @@ class Decoder {
     const auto note = [&](KeyRun run) { runs_[known_runs_++] = run; };
     for_each_run<kRun>(call_, place_, keys, note);
     tile_runs_ = known_runs_;
-    next.end = std::min(next.end, next.begin + 2 * kRun);
+    next.end = std::min(next.end, next.begin + 1);
     for_each_run<kRun>(call_, place_, next, note);
   }
 
@@ -54,6 +54,10 @@ class Decoder {
             product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
           });
     }
+  }
+
+  void update_softmax(T* row_max, T* row_sum, T* rescale) {
+    scores_.update_softmax(row_max, row_sum, rescale, ahead_of(tile_runs_));
   }
 
   // Sums the tile's values under the weights in `scores()`, hidden ones included.
@@ -100,16 +104,11 @@ class Decoder {
   static constexpr int kRun = ReadAhead::kRows;
 
   // Runs are read in the order: this tile's K, its V, the next tile's K.
-  INLINE ReadAhead run_at(int step) const {
-    if (step < tile_runs_) return {runs_[step].k, call_.k};
+  INLINE ReadAhead ahead_of(int step) const {
+    if (++step < tile_runs_) return {runs_[step].k, call_.k};
     step = std::min(step - tile_runs_, known_runs_ - 1);
     return step < tile_runs_ ? ReadAhead(runs_[step].v, call_.v)
                              : ReadAhead(runs_[step].k, call_.k);
-  }
-
-  INLINE ReadAhead ahead_of(int step) const {
-    if (call_.storage.pages) run_at(step + 2).announce();
-    return run_at(step + 1);
   }
 
   // Calls use(product, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
@@ -150,7 +149,7 @@ class Decoder {
   const Call& call_;
   int sum_stride_;
   BlockPlace place_{};
-  KeyRun runs_[2 * kKeyTile];  // this tile's, then the next's
+  KeyRun runs_[kKeyTile + 1];  // this tile's, then the first of the next
   int tile_runs_ = 0, known_runs_ = 0;
   ScoreRows<T> scores_;
   Buffer<T> queries_;           // [column][row]

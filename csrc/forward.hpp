@@ -124,7 +124,7 @@ class alignas(kCacheLine) ForwardWorker {
     decoder_.move_to(keys, next);
     decoder_.score();
     if (scores_.adjusts_any()) as_panel([&] { scores_.adjust(); });
-    rows.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_);
+    decoder_.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_);
     if (call_.dropout) as_panel([&] { scores_.apply_dropout(); });
     decoder_.weigh_values();
     if (scores_.hides_any() && !decoder_.tile_sums_are_finite()) weigh_visible_values(keys);

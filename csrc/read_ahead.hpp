@@ -27,11 +27,6 @@ class ReadAhead {
     row_end_ = first_row + row_bytes_;
   }
 
-  // For the run after the next: starts on the address translation, which pages make unforeseeable.
-  void announce() const {
-    UNROLL for (int at = 0; at < 2 * kCacheLine; at += kCacheLine / 2) fetch(at);
-  }
-
   // Fetches as much as the caller has just read.
   template <class Element, int Count>
   INLINE void keep_up() {
@@ -43,8 +38,9 @@ class ReadAhead {
     }
     next_ = opaque(next_ + kBytesEach);
     if (next_ >= row_end_) [[unlikely]] {
-      next_ = row_end_;
-      fetch(-1);  // a row that starts within a line ends in one more
+      // A row that starts within a line ends in one more.
+      __builtin_prefetch(row_end_ - 1);
+      __builtin_prefetch(row_end_ - 1 + apart_);
       row_end_ += stride_;
       next_ = row_end_ - row_bytes_;
     }
@@ -55,11 +51,6 @@ class ReadAhead {
   // faster from memory. Half types are bound by arithmetic, and gain nothing.
   template <class Element>
   static constexpr int kPace = sizeof(Element) == 2 ? kCacheLine : kCacheLine / 3 + 1;
-
-  INLINE void fetch(int at) const {
-    __builtin_prefetch(next_ + at);
-    __builtin_prefetch(next_ + at + apart_);
-  }
 
   const char *next_, *row_end_;
   Index apart_, stride_, row_bytes_;

@@ -2,6 +2,7 @@
 // leave most lanes empty, and take the room in L1 that K and V need.
 #pragma once
 
+#include "read_ahead.hpp"
 #include "score_tile.hpp"
 
 namespace attention {
@@ -39,8 +40,8 @@ class alignas(kCacheLine) ScoreRows {
     }
   }
 
-  // ScoreTile::update_softmax, bit for bit.
-  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
+  // ScoreTile::update_softmax, bit for bit. `ahead` keeps the memory busy meanwhile.
+  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale, ReadAhead ahead) {
     const int begin = keys_.begin / kKeysAtOnce * kKeysAtOnce;
     const int end = static_cast<int>(ceil_div(keys_.end, kKeysAtOnce)) * kKeysAtOnce;
     Vec<T> maxima[kLanes<T>] = {};
@@ -57,16 +58,17 @@ class alignas(kCacheLine) ScoreRows {
 
     T sums[kLanes<T>] = {};
     for (int row = 0; row < rows_; ++row)
-      sums[row] = exp_and_sum(at(row, begin), at(row, end), row_max[row]);
+      sums[row] = exp_and_sum(at(row, begin), at(row, end), row_max[row], ahead);
     store(row_sum, fma(load(row_sum), load(rescale), load(sums)));
   }
 
  private:
   static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
 
-  static INLINE T exp_and_sum(T* scores, const T* end, T shift) {
+  static INLINE T exp_and_sum(T* scores, const T* end, T shift, ReadAhead& ahead) {
     T sum = 0;
     for (; scores < end; scores += kKeysAtOnce) {
+      ahead.keep_up<T, 2 * kKeysAtOnce>();
       Batch<T> x;
       UNROLL for (int i = 0; i < kBatch; ++i) x[i] = load(scores + i * kLanes<T>);
       exp_in_place<T>(x, splat(shift));
