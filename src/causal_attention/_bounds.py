@@ -20,7 +20,7 @@ class Pattern(NamedTuple):
     expiry: Any = None
     start: Any = None  # (), (queries,) or (batch, queries); with stop, replaces causality
     stop: Any = None
-    positions: Any = None  # shaped like start; replaces `i + offset` for packed sequences
+    positions: Any = None  # (batch, queries); replaces `i + offset` for packed sequences
 
 
 SIZES = 3  # the fields of a Pattern before its first array
@@ -50,8 +50,9 @@ def lower(pattern: Pattern, queries: int, keys: int) -> Bounds:
     if isinstance(offset, int) and not pattern.chunk and all(x is None for x in pattern[4:]):
         return Bounds(offset - window + 1, offset + 1, offset, pattern.keep_first, None)
 
-    query = np.arange(queries)
-    position = query + _per_row(offset) if pattern.positions is None else _rows(pattern.positions)
+    position = pattern.positions
+    if position is None:
+        position = np.arange(queries) + _per_row(offset)
     start = position - window + 1 if pattern.window else np.zeros((1, 1), np.int64)
     stop = position + 1
     kept = pattern.keep_first

@@ -64,7 +64,7 @@ class PagedKVCache:
 
     def free(self, sequence: int) -> None:
         """Ends a sequence, and takes back the pages that only it holds."""
-        self._release(self._find(sequence).pages)
+        self._release(self._find(sequence).pages.tolist())
         del self._sequences[sequence]
 
     def length(self, sequence: int) -> int:
@@ -76,7 +76,7 @@ class PagedKVCache:
         found, n = self._find(sequence), check_integer(n, "n", 0)
         if n > found.length:
             raise ValueError(f"n is {n}; expected at most the sequence's {found.length} tokens")
-        self._release(found.pages[_pages_for(n) :])
+        self._release(found.pages[_pages_for(n) :].tolist())
         self._sequences[sequence] = _Sequence(n, found.pages[: _pages_for(n)])
 
     def attend(
@@ -110,7 +110,7 @@ class PagedKVCache:
         added = _check_counts(counts, len(ids), step)
 
         after, copies, taken = self._plan(before, added)
-        store = self._store or step.new_store(len(self._users), PAGE)
+        store = self._store or _new_pool(step, len(self._users))
         # Only free pages and the spare ends of unshared ones are written before the commit below.
         for shared, copy in copies:
             store.write(copy, *store.read(shared))
@@ -119,7 +119,7 @@ class PagedKVCache:
         self._store = store
         for _ in range(taken):
             self._users[self._free.pop()] = 1
-        self._release(np.array([shared for shared, _ in copies], np.int64))
+        self._release([shared for shared, _ in copies])
         self._sequences.update(zip(ids, after, strict=True))
         return as_result(out, lse, step.rank, step.return_lse)
 
@@ -168,11 +168,22 @@ class PagedKVCache:
             raise ValueError(f"sequence is {sequence}; expected a live id from add or fork")
         return found
 
-    def _release(self, pages: np.ndarray) -> None:
-        for page in pages[::-1].tolist():
+    def _release(self, pages: list[int]) -> None:
+        for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:
                 self._free.append(page)
+
+
+def _new_pool(step: Step, pages: int) -> Store:
+    """Each head's pages lie together, so that neighbouring pages are read as one stream."""
+    heads = step.k.shape[1]
+    with step.framework.lasting_buffers():
+        k, v = (
+            x.reshape(heads, pages, PAGE, x.shape[3]).swapaxes(0, 1)
+            for x in step.new_store(1, pages * PAGE)
+        )
+    return Store(k, v)
 
 
 def _pages_for(tokens: int) -> int:
@@ -217,15 +228,17 @@ def _write_and_attend(
     table = np.zeros((len(added), max((len(s.pages) for s in sequences), default=0)), np.int64)
     for row, sequence in zip(table, sequences, strict=True):
         row[: len(sequence.pages)] = sequence.pages
-    lengths = np.array([sequence.length for sequence in sequences], np.int64)
-    query_starts = np.cumsum([0, *added])
-    owners = np.repeat(np.arange(len(added)), added).reshape(batch, tokens)
-    positions = np.arange(owners.size).reshape(batch, tokens) + (lengths - query_starts[1:])[owners]
+    # Lists, since most steps add a token or two, and each NumPy call then costs more than a loop.
+    new = [
+        (sequence.pages[position // PAGE], position % PAGE, position)
+        for sequence, count in zip(sequences, added, strict=True)
+        for position in range(sequence.length - count, sequence.length)
+    ]
+    pages, rows, positions = np.array(new, np.int64).T.reshape(3, batch, tokens)
+    store.write(np.s_[pages, :, rows], step.k.swapaxes(1, 2), step.v.swapaxes(1, 2))
 
-    place = np.s_[table[owners, positions // PAGE], :, positions % PAGE]
-    store.write(place, step.k.swapaxes(1, 2), step.v.swapaxes(1, 2))
     mask = Mask(step.problem.mask._pattern._replace(positions=positions))
-    storage = Storage(
-        int(lengths.max(initial=0)), pages=table, query_starts=query_starts if batch == 1 else None
-    )
+    longest = max((sequence.length for sequence in sequences), default=0)
+    query_starts = np.array([0, *itertools.accumulate(added)], np.int64) if batch == 1 else None
+    storage = Storage(longest, pages=table, query_starts=query_starts)
     return step._replace(problem=step.problem._replace(mask=mask)).attend(store, storage)
