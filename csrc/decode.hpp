@@ -16,7 +16,6 @@ class Decoder {
   explicit Decoder(const Call& call)
       : call_(call),
         sum_stride_(padded<T>(call.value_dim())),
-
         queries_(padded<T>(call.dim()) * kMostRows + kLanes<T>),
         spare_(kRun * packed_stride<T>(std::max(call.dim(), call.value_dim()))),
         sums_(kMostRows * sum_stride_),
@@ -94,8 +93,9 @@ class Decoder {
         square[i] = i < place_.rows ? load(sums_ + i * sum_stride_ + column) : Vec<T>{};
       }
       transpose<T>(square);
-      UNROLL for (int i = 0; i < kLanes<T>; ++i)
-          store(values + (column + i) * kPanel<T>, square[i]);
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        store(values + (column + i) * kPanel<T>, square[i]);
+      }
     }
     fill(sums_.get(), place_.rows * sum_stride_, T(0));
   }

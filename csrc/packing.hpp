@@ -103,9 +103,9 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
         }
         transpose<T>(square);
         const Index offset = (rows.first_column + column) * sizeof(Element);
-        if (count == kLanes<T> && column + kLanes<T> <= rows.columns) {
+        if (column + kLanes<T> <= rows.columns) {
           UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-            store_as<T, Element>(rows.starts[first + i] + offset, square[i]);
+            if (i < count) store_as<T, Element>(rows.starts[first + i] + offset, square[i]);
           }
           continue;
         }
