@@ -26,7 +26,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")  // only for loops of a constant length
 
 namespace attention {
 
@@ -126,10 +126,13 @@ INLINE V accumulate(V a, V b, V sum) {
 #if defined(ISA_AVX2)
   if constexpr (sizeof(a[0]) == 4) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
+  } else {
+    asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   }
-#endif
+  return sum;
+#else
   return fma(a, b, sum);
+#endif
 }
 
 // Hides where a value came from, so that the compiler neither reuses loads through it nor spends a
