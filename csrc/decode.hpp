@@ -1,5 +1,5 @@
-// The forward pass over one tile, for a block whose rows fit in one vector. It is bound by memory,
-// so K and V are read in place, a run at a time, while a later run is prefetched.
+// The forward pass over one tile, for a block of very few rows. It is bound by memory, so K and V
+// are read in place, a run at a time, while the next run is prefetched.
 #pragma once
 
 #include "decode_keys.hpp"
@@ -26,8 +26,10 @@ class Decoder {
   void start(const BlockPlace& place, const T* panel_of_queries) {
     place_ = place;
     for (int column = 0; column < padded<T>(call_.dim()); ++column) {
-      // Each store overruns into the next column's place.
-      store(queries_ + column * place.rows, load(panel_of_queries + column * kPanel<T>));
+      // Each store overruns into the next column's place. The panel's padding is 0 times the scale,
+      // which may be NaN.
+      store(queries_ + column * place.rows,
+            column < call_.dim() ? load(panel_of_queries + column * kPanel<T>) : Vec<T>{});
     }
     fill(sums_.get(), place.rows * sum_stride_, T(0));
     fill(tile_sums_.get(), place.rows * sum_stride_, T(0));
@@ -40,7 +42,7 @@ class Decoder {
     const auto note = [&](KeyRun run) { runs_[known_runs_++] = run; };
     for_each_run<kRun>(call_, place_, keys, note);
     tile_runs_ = known_runs_;
-    next.end = std::min(next.end, next.begin + 1);
+    next.end = std::min(next.end, next.begin + 1);  // one run
     for_each_run<kRun>(call_, place_, next, note);
   }
 

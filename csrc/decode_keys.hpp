@@ -73,7 +73,7 @@ class KeyProduct {
       UNROLL for (int row = 0; row < Count; ++row) {
         const Vec<T> factor = splat(query[i * Count + row]);
         UNROLL for (int v = 0; v < kTogether; ++v) {
-          sums[v][row] = accumulate(columns[v][i], factor, sums[v][row]);
+          sums[v][row] = fma_in_place(columns[v][i], factor, sums[v][row]);
         }
       }
     }
@@ -89,8 +89,8 @@ class KeyProduct {
       const Vec<T> late = two_of_each<I, I, T>(quads[2], quads[3]);
       UNROLL for (int row = 0; row < Count; row += 2) {
         const Vec<T> factors = (Vec<T>)splat(read_bytes<double>(query + I * Count + row));
-        sums[row] = accumulate(early, factors, sums[row]);
-        sums[row + 1] = accumulate(late, factors, sums[row + 1]);
+        sums[row] = fma_in_place(early, factors, sums[row]);
+        sums[row + 1] = fma_in_place(late, factors, sums[row + 1]);
       }
     };
     add_column(Fixed<0>()), add_column(Fixed<1>()), add_column(Fixed<2>()), add_column(Fixed<3>());

@@ -57,8 +57,8 @@ class ValueProduct {
         // Whichever are fewer, weights or vectors, wait in registers for the others.
         const int row = Rows < Vectors ? i % Rows : i / Vectors;
         const int v = Rows < Vectors ? i / Rows : i % Vectors;
-        strip[row][v] = accumulate(splat(weights[row * ScoreRows<T>::kStride]),
-                                   load_as<T, Element>(value + v * kBytes), strip[row][v]);
+        strip[row][v] = fma_in_place(splat(weights[row * ScoreRows<T>::kStride]),
+                                     load_as<T, Element>(value + v * kBytes), strip[row][v]);
       }
       value += values.stride;
       ++weights;

@@ -82,7 +82,7 @@ enum class Skip { nothing, hidden_scalars, hidden_vectors };
 
 template <Skip Which, class T>
 INLINE Vec<T> add_term(Vec<T> sum, Vec<T> scalar, Vec<T> vector) {
-  if constexpr (Which == Skip::nothing) return accumulate(scalar, vector, sum);
+  if constexpr (Which == Skip::nothing) return fma_in_place(scalar, vector, sum);
   const Bits<T> weight = (Bits<T>)(Which == Skip::hidden_scalars ? scalar : vector);
   return weight == (Bits<T>)splat(kHiddenWeight<T>) ? sum : fma(scalar, vector, sum);
 }

@@ -1,5 +1,5 @@
 // The scores of one panel against one key tile, and each step that changes them in place.
-// Prefill, decode and backward all go through these, which is what keeps their bits equal.
+// Prefill, decode and backward share these, which is what keeps their bits equal.
 #pragma once
 
 #include "key_tile.hpp"
@@ -20,7 +20,7 @@ struct alignas(kCacheLine) Tile {
   Scalars<T, Fixed<kPanel<T>>, Fixed<1>> by_key(int begin) { return {at(begin), {}, {}}; }
   Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
 
-  // Sets the cells from key `begin` on to the dot products of packed rows with a panel's.
+  // Sets the cells from key `begin` on to the dot products of `rows` with a panel's.
   void set_to_dots(int begin, Extent extent, typename TileRows<T>::ByKey rows, const T* panel,
                    Lookahead& lookahead) {
     for (int first = 0, dim = extent.steps; first < dim; first += kDimRun, rows.data += kDimRun) {
@@ -116,7 +116,8 @@ class ScoreTile : public Tile<T> {
   }
 
   // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
-  // `rescale` gets the factor by which earlier sums have shrunk.
+  // `rescale` gets the factor by which earlier sums have shrunk. Decode has a twin of this in
+  // score_rows.hpp, which must sum in the same order.
   NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
     const TileKeys keys = pad_to_batches(-kInfinity<T>);
     Vec<T> maxima[kTileVectors];

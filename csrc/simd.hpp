@@ -122,7 +122,7 @@ INLINE V fma(V a, V b, V c) {
 
 // `fma` for a running sum. Left to itself, GCC moves sums between registers and spills some.
 template <class V>
-INLINE V accumulate(V a, V b, V sum) {
+INLINE V fma_in_place(V a, V b, V sum) {
 #if defined(ISA_AVX2)
   if constexpr (sizeof(a[0]) == 4) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -86,3 +86,8 @@ def test_more_segments_than_can_wait_for_their_turn(heads):
     for threads in (2, 4, 7):
         set_num_threads(threads)
         assert_same_bits(attention(q, k, v), alone)
+
+
+def test_a_scale_that_overflows_leaves_the_padding_of_q_at_zero():
+    inputs = random_inputs(0, PROMPT, PROMPT, dim=1)
+    assert_decode_matches_prefill(*inputs, scale=1e39, softcap=2.0)
