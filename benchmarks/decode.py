@@ -34,7 +34,7 @@ def one_token() -> None:
     for shape in grouped + others:
         inputs = shape.inputs(queries=1)
         size = inputs[1].nbytes + inputs[2].nbytes
-        times, bandwidth = race_with_bandwidth(contestants(inputs), size)
+        times, bandwidth = race_with_bandwidth(contestants(inputs), inputs[1:])
         share = f"{size / times[OURS] / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
         rows.append([shape, *cells(times), share])
     shape = Shape(1, 32, 1, 131072, 128)

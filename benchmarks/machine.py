@@ -39,19 +39,22 @@ def race_with_limit(
 
 
 def race_with_bandwidth(
-    contestants: Mapping[str, Callable[[], Any]], size: int, **settings: Any
+    contestants: Mapping[str, Callable[[], Any]], arrays: list[np.ndarray], **settings: Any
 ) -> tuple[dict[str, float], float]:
-    """The contestants' times, and the best rate at which `size` bytes are read, per second."""
-    buffer = np.ones(size // 4 + 16, np.float32)
-    start = ctypes.c_void_p(buffer.ctypes.data + -buffer.ctypes.data % 64)
-    readers = {
-        f"{streams} streams": functools.partial(
-            _library().read_memory, THREADS, streams, start, ctypes.c_int64(size)
-        )
-        for streams in (1, 2, 4, 8)
-    }
+    """The contestants' times, and the best rate at which `arrays` are read, in bytes a second.
+
+    They should be the contestants' own, since one allocation can be a third slower than another.
+    """
+
+    def read(streams: int) -> None:
+        for array in arrays:
+            skipped = -array.ctypes.data % 64
+            start, size = array.ctypes.data + skipped, array.nbytes - skipped
+            _library().read_memory(THREADS, streams, ctypes.c_void_p(start), ctypes.c_int64(size))
+
+    readers = {f"{streams} streams": functools.partial(read, streams) for streams in (1, 2, 4, 8)}
     times = race({**contestants, **readers}, **settings)
-    return times, size / min(times.pop(name) for name in readers)
+    return times, sum(array.nbytes for array in arrays) / min(times.pop(name) for name in readers)
 
 
 def extra_megabytes(setup: str, call: str) -> float:

@@ -44,6 +44,10 @@ class Decoder {
     tile_runs_ = known_runs_;
     next.end = std::min(next.end, next.begin + 1);  // one run
     for_each_run<kRun>(call_, place_, next, note);
+    if (keys.tile % kWarmTiles == 0 && known_runs_ > tile_runs_ && !call_.storage.pages) {
+      warm_tlb(runs_[tile_runs_].k, call_.k.strides[2], kWarmTiles * kKeyTile);
+      warm_tlb(runs_[tile_runs_].v, call_.v.strides[2], kWarmTiles * kKeyTile);
+    }
   }
 
   void score() {
@@ -104,6 +108,7 @@ class Decoder {
 
  private:
   static constexpr int kRun = ReadAhead::kRows;
+  static constexpr int kWarmTiles = 4;  // measured best
 
   // Runs are read in the order: this tile's K, its V, the next tile's K.
   INLINE ReadAhead ahead_of(int step) const {

@@ -112,6 +112,15 @@ INLINE Vec<T> load_quads_as(const char* const* starts, Index offset) {
 #endif
   }
 #endif
+#if defined(ISA_AVX2)
+  if constexpr (sizeof(T) == 4 && std::is_same_v<Element, BFloat>) {
+    // Nothing but the loads crosses a quad.
+    const auto quad = [&](int i) INLINE_LAMBDA {
+      return _mm256_set1_epi64x(read_bytes<std::int64_t>(starts[i] + offset));
+    };
+    return (Vec<T>)_mm256_unpacklo_epi16(__m256i{}, _mm256_blend_epi32(quad(0), quad(1), 0xf0));
+  }
+#endif
   typename VectorOf<double, quads * bytes / 8>::type words = {};
   UNROLL for (int i = 0; i < quads * bytes / 8; ++i) {
     words[i] = read_bytes<double>(starts[i / (bytes / 8)] + offset + i % (bytes / 8) * 8);

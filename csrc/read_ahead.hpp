@@ -14,6 +14,14 @@ struct EvenRows {
   int count, columns;
 };
 
+// Asks for a line in each page of `count` rows. Misses in the TLB overlap when they come together.
+inline void warm_tlb(const char* first_row, Index stride, int count) {
+  constexpr Index kPageBytes = 4096, kMostPages = 128;  // rows that lie far apart would flood it
+  for (Index at = 0; at < std::min(count * stride, kMostPages * kPageBytes); at += kPageBytes) {
+    __builtin_prefetch(first_row + at);
+  }
+}
+
 class ReadAhead {
  public:
   static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128
