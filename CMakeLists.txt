@@ -18,7 +18,9 @@ endif()
 # copy of an inline function to another.
 function(add_kernel name)
   set(target _kernel_${name})
-  nanobind_add_module(${target} NOMINSIZE NOSTRIP csrc/bindings.cpp csrc/kernel.cpp)
+  nanobind_add_module(${target} NOMINSIZE NOSTRIP
+    csrc/bindings/module.cpp csrc/passes/forward.cpp csrc/passes/backward.cpp)
+  target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE KERNEL_MODULE=${target})
   # Only explicit multiply-adds may fuse: the same bits on every path depend on it.
   target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})

@@ -1,9 +1,10 @@
 # Every target sets up what it needs in .venv. PYTHON picks the interpreter, 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_SOURCES := $(wildcard csrc/*) benchmarks/limits.cpp
+KERNEL_SOURCES := $(wildcard csrc/*.hpp csrc/*/*)
+CXX_SOURCES := $(KERNEL_SOURCES) benchmarks/limits.cpp
 
-.PHONY: run test test-slow test-triton test-sanitize test-lanes16 test-neon lint format bench gpu
+.PHONY: run test test-slow test-triton test-sanitize test-clang test-lanes16 test-neon lint format bench gpu
 
 run: .venv/built
 	@$(BIN)/causal-attention examples/identity.txt
@@ -17,7 +18,7 @@ test-slow: .venv/built .venv/group-test
 test-triton: .venv/built .venv/group-test
 	CAUSAL_ATTENTION_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/pytest tests/conformance
 
-test-sanitize test-lanes16 test-neon: test-%: .venv/group-test
+test-sanitize test-clang test-lanes16 test-neon: test-%: .venv/group-test
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/test-kernel-build.sh $*
 
 lint: .venv/group-lint .venv/group-test
@@ -45,7 +46,7 @@ gpu:
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	@touch $@
 
-.venv/built: .venv/pip pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+.venv/built: .venv/pip pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 	@echo "Compiling the kernel, which takes a minute or two."
 	$(BIN)/python -m pip install --quiet --editable .
 	@$(BIN)/python -m compileall -q src

@@ -14,11 +14,11 @@ def run_suite(name: str) -> None:
     import torch
 
     import causal_attention
-    from causal_attention import _cpu
+    from causal_attention._backends import cpu
 
     torch.set_num_threads(THREADS)
     causal_attention.set_num_threads(THREADS)
-    print(f"\n## {name}\n\n{cpu_name()}, {_cpu.INSTRUCTION_SET}, {THREADS} threads", flush=True)
+    print(f"\n## {name}\n\n{cpu_name()}, {cpu.INSTRUCTION_SET}, {THREADS} threads", flush=True)
     del sys.argv[1:]  # a suite may have options of its own
     importlib.import_module(name).main()
 

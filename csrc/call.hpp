@@ -1,4 +1,4 @@
-// One call as the kernel sees it. Python has checked every shape and type (_problem.py).
+// One call as the kernel sees it. bindings/checks.hpp has matched every array to the others.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,17 @@ namespace attention {
 
 using Index = std::int64_t;
 
-enum class Type { float64, float32, float16, bfloat16 };
+enum class Type { float64, float32, float16, bfloat16, int64 };
 
-constexpr int size_of(Type type) {
-  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
-}
+struct TypeInfo {
+  const char* name;
+  int bytes;
+};
+constexpr TypeInfo kTypes[] = {
+    {"float64", 8}, {"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"int64", 8}};
+
+constexpr int size_of(Type type) { return kTypes[static_cast<int>(type)].bytes; }
+constexpr bool is_float(Type type) { return type <= Type::bfloat16; }
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -21,10 +27,11 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 struct Tensor {
   char* data = nullptr;
   Type type = Type::float32;
+  int axes = -1;  // -1 for an array that was not given
   Index shape[4] = {1, 1, 1, 1};
   Index strides[4] = {};
 
-  explicit operator bool() const { return data != nullptr; }
+  explicit operator bool() const { return axes >= 0; }
 
   char* at(Index a, Index b = 0, Index c = 0, Index d = 0) const {
     return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
@@ -53,49 +60,51 @@ struct PerQuery {
   }
 };
 
-// See Bounds in _bounds.py.
+// See Bounds in _masks/bounds.py.
 struct Bounds {
   PerQuery start, stop, position;
   Index kept = 0;
   Tensor expiry;
 };
 
-// See Storage in _problem.py.
-struct Storage {
+// See Source and Placement in _call.py.
+struct Source {
+  Tensor k, v;
   Index keys = 0, kept = 0, dropped = 0;
-  Tensor pages, query_starts;
+  Tensor pages, page_starts, query_starts;
 };
 
 struct Call {
-  Tensor q, k, v, out, lse, stats;
+  Tensor q, out, lse, stats;
   Tensor alibi, sinks, bias;
   Bounds bounds;
-  Storage storage;
+  Source source;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
   bool weights_only = false;
 
+  Type sum_type() const { return q.type == Type::float64 ? Type::float64 : Type::float32; }
   int dim() const { return static_cast<int>(q.shape[3]); }
-  int value_dim() const { return static_cast<int>(v.shape[3]); }
-  Index kv_heads() const { return k.shape[1]; }
+  int value_dim() const { return static_cast<int>(source.v.shape[3]); }
+  Index kv_heads() const { return source.k.shape[1]; }
   Index group() const { return q.shape[1] / kv_heads(); }
 
   // A sequence is a batch row, or one of several packed along the queries of a single row.
   Index sequences() const {
-    return storage.query_starts ? storage.query_starts.shape[0] - 1 : q.shape[0];
+    return source.query_starts ? source.query_starts.shape[0] - 1 : q.shape[0];
   }
   Index first_query(Index sequence) const {
-    return storage.query_starts ? storage.query_starts.get<Index>(sequence) : 0;
+    return source.query_starts ? source.query_starts.get<Index>(sequence) : 0;
   }
   Index queries(Index sequence) const {
-    return storage.query_starts ? first_query(sequence + 1) - first_query(sequence) : q.shape[2];
+    return source.query_starts ? first_query(sequence + 1) - first_query(sequence) : q.shape[2];
   }
 };
 
 // What backward adds to a Call, whose `out` and `stats` it reads.
 struct Gradients {
-  Tensor out, lse;        // incoming
-  Tensor q, k, v, sinks;  // outgoing; k and v are contiguous
+  Tensor out, lse;              // incoming
+  Tensor q, k, v, sinks, bias;  // outgoing; k, v and bias are contiguous
 };
 
 class Team;

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the kernel in a form that is never installed, and runs tests/kernel against it.
 #   sanitize   AddressSanitizer and UBSan
+#   clang      every instruction set, with clang; needs Debian's clang and libomp-dev
 #   lanes16    AVX-512's vector width and register tile, in portable code
 #   neon       for 64-bit Arm, under emulation; needs Debian's g++-aarch64-linux-gnu and qemu-user
 set -euo pipefail
@@ -31,6 +32,9 @@ sanitize)
   run=(env ASAN_OPTIONS=detect_leaks=0
     LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" python)
   ;;
+clang)
+  options+=(-DCMAKE_CXX_COMPILER=clang++)
+  ;;
 lanes16)
   options+=(-DCAUSAL_ATTENTION_LANES16=ON)
   ;;
@@ -51,7 +55,7 @@ neon)
     -DPython_EXECUTABLE="$work/python" -DPython_INCLUDE_DIR="$root/usr/include/python$version")
   ;;
 *)
-  echo "usage: $0 sanitize|lanes16|neon" >&2
+  echo "usage: $0 sanitize|clang|lanes16|neon" >&2
   exit 2
   ;;
 esac

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from causal_attention import Mask, _cpu
-from causal_attention._frameworks.numpy import convert
-from causal_attention._problem import check_options
-from causal_attention._reference import attention_steps
+from causal_attention import Mask
+from causal_attention._backends import cpu
+from causal_attention._backends.reference import attention_steps
+from causal_attention._plan import Gradients, Options, Source, make_plan
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -67,18 +67,26 @@ def random_bounds(seed, batch, queries, keys):
     return Mask.from_bounds(start, stop, expiry), (visible & (i < expiry[:, None]))[:, None]
 
 
-def assert_as_accurate(actual, exact, textbook, dtype, factor=2):
-    """The largest error is `factor` times the textbook's, plus four units of rounding."""
+def assert_as_accurate(actual, exact, textbook, dtype, factor=2, by_row=False):
+    """The largest error is `factor` times the textbook's, plus four units of rounding.
+
+    `by_row` holds each row to that on its own, since a long row's values are small.
+    """
     actual, textbook = np.asarray(actual).astype(float), np.asarray(textbook).astype(float)
     assert actual.shape == exact.shape
     finite = np.isfinite(exact)
     np.testing.assert_array_equal(actual[~finite], exact[~finite])
-    actual, exact, textbook = actual[finite], exact[finite], textbook[finite]
+    actual, exact, textbook = (np.where(finite, x, 0) for x in (actual, exact, textbook))
+
+    def largest(x):
+        return np.abs(x).max(-1 if by_row else None, initial=0)
+
     # The float64 reference is its own textbook, so its rounding error has to be allowed for.
     units = 64 if dtype == np.float64 else 4
-    rounding = units * float(ml_dtypes.finfo(dtype).eps) * np.abs(exact).max(initial=1)
-    allowed = factor * np.abs(textbook - exact).max(initial=0) + rounding
-    assert np.abs(actual - exact).max(initial=0) <= allowed
+    # Terms that cancel leave their rounding behind, but only that of the type they are summed in.
+    of_sums = np.finfo(np.promote_types(dtype, np.float32)).eps * np.abs(exact).max(initial=1)
+    rounding = np.maximum(float(ml_dtypes.finfo(dtype).eps) * largest(exact), of_sums)
+    assert np.all(largest(actual - exact) <= factor * largest(textbook - exact) + units * rounding)
 
 
 def assert_matches_reference(result, q, k, v, **options):
@@ -87,7 +95,7 @@ def assert_matches_reference(result, q, k, v, **options):
     textbook = attention_steps(q, k, v, dtype=q.dtype, **options)
     assert out.dtype == q.dtype
     assert lse.dtype == np.result_type(q.dtype, np.float32)
-    assert_as_accurate(out, exact.output, textbook.output, q.dtype)
+    assert_as_accurate(out, exact.output, textbook.output, q.dtype, by_row=q.itemsize == 2)
     assert_as_accurate(lse, exact.lse, textbook.lse, lse.dtype)
 
 
@@ -98,14 +106,18 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(bits), expected.view(bits), strict=True)
 
 
-def kernel_gradients(q, k, v, grad_out, grad_lse=None, threads=2, **options):
-    """(grad_q, grad_k, grad_v) straight from the CPU back end, which needs no framework."""
-    problem, wide = check_options(q, k.shape[2], convert, **options), _cpu.sum_type(q)
+def kernel_gradients(q, k, v, grad_out, grad_lse=None, threads=2, learns_bias=False, **options):
+    """The gradients of q, k, v and perhaps bias, from the CPU back end and no framework."""
+    call = make_plan(q, k, v, Options(**options)), q, Source(k, v)
+    wide = np.promote_types(q.dtype, np.float32)
     out, stats = np.empty(grad_out.shape, q.dtype), np.empty((*q.shape[:3], 2), wide)
-    _cpu.forward(q, k, v, problem, out, None, stats, threads)
+    cpu.forward(*call, (out, None, stats), threads)
     grads = [np.full(x.shape, np.nan, t) for x, t in ((q, q.dtype), (k, wide), (v, wide))]
-    _cpu.backward(q, k, v, problem, (out, stats), (grad_out, grad_lse), (*grads, None), threads)
-    return grads
+    for_bias = np.zeros(call[0].options.bias.shape, wide) if learns_bias else None
+    cpu.backward(
+        *call, (out, stats), (grad_out, grad_lse), Gradients(*grads, bias=for_bias), threads
+    )
+    return [*grads, for_bias] if learns_bias else grads
 
 
 def run_python(source, **environment):
@@ -122,3 +134,19 @@ def python_output(source, **environment):
     result = run_python(source, **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def peak_growth(setup, work):
+    """By how many MiB `work` raises the resident memory of a fresh process after `setup`. Linux."""
+    measured = """
+def _kibibytes(field):
+    return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0])
+with open("/proc/self/clear_refs", "w") as file:
+    file.write("5")  # restarts the peak, which a child would inherit
+_before = _kibibytes("VmRSS")
+{work}
+print((_kibibytes("VmHWM") - _before) / 1024)
+"""
+    return float(
+        python_output(textwrap.dedent(setup) + measured.format(work=textwrap.dedent(work)))
+    )

@@ -1,6 +1,8 @@
 """Exact causal attention for NumPy, PyTorch and JAX."""
 
 import importlib
+import os
+import sys
 
 TYPE_CHECKING = False  # importing `typing` would take longer than the rest of this module
 if TYPE_CHECKING:
@@ -8,9 +10,8 @@ if TYPE_CHECKING:
     from . import distributed as distributed
     from . import transformers as transformers
     from ._api import attention, merge, weights
-    from ._cache import KVCache
-    from ._mask import Mask, causal
-    from ._paged import PagedKVCache
+    from ._caches import KVCache, PagedKVCache
+    from ._masks import Mask, bidirectional, causal
     from ._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "Mask",
     "PagedKVCache",
     "attention",
+    "bidirectional",
     "causal",
     "get_num_threads",
     "merge",
@@ -29,12 +31,17 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("attention", "merge", "weights"), "._api"),
-    **dict.fromkeys(("Mask", "causal"), "._mask"),
+    **dict.fromkeys(("Mask", "bidirectional", "causal"), "._masks"),
     **dict.fromkeys(("get_num_threads", "set_num_threads"), "._threads"),
-    "KVCache": "._cache",
-    "PagedKVCache": "._paged",
+    **dict.fromkeys(("KVCache", "PagedKVCache"), "._caches"),
 }
 _MODULES = ("compat", "distributed", "transformers")
+
+# Pickles name their classes by the modules that once held them.
+__path__.append(os.path.join(os.path.dirname(__file__), "_old_names"))
+
+if sys.modules.get("torch") is not None:  # a saved program needs our operators before any call
+    importlib.import_module("._frameworks.torch", __name__)
 
 
 def __getattr__(name: str) -> object:

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from . import _frameworks
 from ._arrays import FLOAT_BITS, Array, type_name
-from ._mask import Mask
-from ._problem import check_arrays, check_options, check_weights_size, with_four_axes
+from ._masks import Mask
+from ._plan import Options, Source, framework_of, make_plan, read_inputs, run, run_weights
 
 
 def attention(
@@ -31,7 +30,8 @@ def attention(
             PyTorch or JAX. The result is of the same kind and type.
         k: (..., keys, dim). With fewer heads than q, consecutive query heads share one.
         v: (..., keys, value dim).
-        mask: from `causal` or `Mask.from_bounds`. By default the last query stands on the last key.
+        mask: from `causal`, `bidirectional` or `Mask.from_bounds`. By default it is causal, and the
+            last query stands on the last key.
         scale: multiplies `q . k`; `1 / sqrt(dim)` by default.
         softcap: bounds each score s to `softcap * tanh(s / softcap)`.
         alibi: (heads,) or (batch, heads) slopes; a score loses slope times distance.
@@ -43,25 +43,9 @@ def attention(
     Returns:
         out (..., queries, value dim), or (out, lse). A query that sees no key gets 0 and -inf.
     """
-    framework = _frameworks.of(q, k, v)
-    q, k, v = framework.inputs(q, k, v)
-    check_arrays(q, k, v)
-    rank = q.ndim
-    if rank < 4:
-        q, k, v = with_four_axes(q), with_four_axes(k), with_four_axes(v)
-    problem = check_options(
-        q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias, dropout, seed
-    )
-    out, lse = framework.attend(q, k, v, problem, return_lse)
-    return as_result(out, lse, rank, return_lse)
-
-
-def as_result(out: Array, lse: Array, rank: int, return_lse: bool) -> Any:
-    """Takes back the axes that `with_four_axes` added."""
-    if rank < 4:
-        first = (0,) * (4 - rank)
-        out, lse = out[first], lse[first] if return_lse else None
-    return (out, lse) if return_lse else out
+    q, k, v = read_inputs(q, k, v)
+    plan = make_plan(q, k, v, Options(mask, scale, softcap, alibi, sinks, bias, dropout, seed))
+    return run(plan, q, Source(k, v), return_lse)
 
 
 def weights(
@@ -79,18 +63,8 @@ def weights(
 
     The arguments are those of `attention`. Results past 2**28 elements are refused.
     """
-    framework = _frameworks.of(q, k, k)
-    q, k, _ = framework.inputs(q, k, k)
-    check_arrays(q, k, k)
-    rank = q.ndim
-    q, k = with_four_axes(q), with_four_axes(k)
-    check_weights_size(q, k.shape[2])
-    problem = check_options(
-        q, k.shape[2], framework.convert, mask, scale, softcap, alibi, sinks, bias
-    )
-    problem = problem._replace(weights_only=True)
-    out, _ = framework.attend(q, k, k[..., :0], problem, False)
-    return as_result(out, None, rank, False)
+    q, k, _ = read_inputs(q, k, k)
+    return run_weights(make_plan(q, k, k, Options(mask, scale, softcap, alibi, sinks, bias)), q, k)
 
 
 def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -99,7 +73,7 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     Sinks belong in one part only. The sum is taken in lse's type, float32 or wider.
     """
     pairs = _check_parts(parts)
-    framework = _frameworks.of(pairs[0][0], pairs[0][1], None)
+    framework = framework_of(pairs[0][0], pairs[0][1], None)
     xp, cast = framework.xp, framework.cast
     widest = max(FLOAT_BITS[type_name(array)] for pair in pairs for array in pair)
     wide = "float64" if widest == 64 else "float32"
@@ -129,7 +103,7 @@ def _check_parts(parts: Iterable[tuple[Array, Array]]) -> list[tuple[Array, Arra
                 "as attention gives with return_lse=True"
             )
         first = pairs[0][0] if pairs else part[0]
-        framework = _frameworks.of(first, *part, names=("parts[0]", name, f"{name}'s lse"))
+        framework = framework_of(first, *part, names=("parts[0]", name, f"{name}'s lse"))
         out, lse = (framework.convert(array, name, first) for array in part)
         shape = tuple(pairs[0][0].shape if pairs else out.shape)
         if not shape or tuple(out.shape) != shape or tuple(lse.shape) != shape[:-1]:

@@ -36,30 +36,52 @@ def holds_integers(array: Array) -> bool:
     return type_name(array).startswith(("int", "uint", "longlong", "ulonglong"))
 
 
-def torch_is_tracing() -> bool:
-    """Whether torch.compile, export or a torch.func transform hides the values of tensors."""
+def torch_is_watched() -> bool:
     if "torch" not in sys.modules:
         return False
-    torch = sys.modules["torch"]
-    return bool(torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    from ._torch_internals import is_watched
+
+    return is_watched()
 
 
-def is_traced(value: object) -> bool:
-    """Whether `value` stands for numbers that are not known yet."""
+def is_traced(value: Any) -> bool:
+    """Whether `value` stands for numbers that are unknown, or that a later run will replace."""
     name = framework_name(value)
     if name == "torch":
-        return torch_is_tracing()
+        from ._torch_internals import is_recording
+
+        return is_recording()
     return name == "jax" and isinstance(value, sys.modules["jax"].core.Tracer)
+
+
+def is_operand(value: Any) -> bool:
+    """Whether `value` must reach the operator unread. An unknown dispatch mode may be a tracer."""
+    if framework_name(value) != "torch":
+        return is_traced(value)
+    return torch_is_watched() or value.is_meta or type(value) is not sys.modules["torch"].Tensor
 
 
 def to_numpy(value: Any, name: str) -> np.ndarray:
     """`value` on the host, shared where possible. A bfloat16 tensor is widened to float32."""
     if framework_name(value) == "torch":
-        value = (value.float() if type_name(value) == "bfloat16" else value).numpy(force=True)
+        if is_traced(value):
+            raise TypeError(f"{name} is traced, but this call must read it; expected no tracer")
+        value = value.float() if type_name(value) == "bfloat16" else value
+        # `numpy()` would forbid the caller ever to resize the tensor.
+        return np.from_dlpack(value.detach().cpu().resolve_neg())
+    if "torch.fx" in sys.modules and isinstance(value, sys.modules["torch.fx"].Proxy):
+        raise TypeError(
+            f"{name} is a torch.fx proxy; expected the calling function to be a leaf, through "
+            "torch.fx.wrap, or to be traced with torch.export"
+        )
     try:
         return np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; expected an array") from None
+
+
+def with_four_axes(array: Array) -> Array:
+    return array if array.ndim == 4 else array[(None,) * (4 - array.ndim)]
 
 
 def is_integer(value: object) -> bool:

@@ -51,17 +51,27 @@ def cgroup_quotas(membership: str, root: str) -> list[int]:
             continue
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         path = group.rstrip("/").split("/")
+        # The folder may list the controllers in another order, or be known by the one name alone.
+        mounts = (controllers, ",".join(sorted(controllers.split(","))), "cpu")
+        mount = next((x for x in mounts if os.path.isdir(os.path.join(root, x))), controllers)
         for depth in range(len(path), 0, -1):
-            folder = os.path.join(root, controllers, *path[:depth])
+            folder = os.path.join(root, mount, *path[:depth])
             numbers = " ".join(_read(f"{folder}/{name}") for name in names).split()
             if len(numbers) == 2 and numbers[0].isdecimal():
                 quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
     return quotas
 
 
+def inherits_openmp() -> bool:
+    """Whether this process is a fork that may hold an OpenMP runtime whose workers are gone."""
+    status = _read("/proc/self/stat").rpartition(")")[2].split()
+    is_fork = bool(status) and int(status[6]) & 0x40  # PF_FORKNOEXEC
+    return bool(is_fork) and "libgomp" in _read("/proc/self/maps")  # LLVM's copes by itself
+
+
 def _read(path: str) -> str:
     try:
-        with open(path) as file:  # pathlib would slow the command's start
+        with open(path, errors="replace") as file:  # pathlib would slow the command's start
             return file.read()
     except OSError:
         return ""

@@ -23,7 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import causal_attention
-from causal_attention import _cpu
+from causal_attention._backends import cpu
 from causal_attention._cli import solve
 
 FAR_BELOW = "2 1\n-1e5\n1\n1e5\n1\n3\n7\n"  # row 1 scores -1e10 against the only key it sees
@@ -162,7 +162,7 @@ def test_version_names_the_instruction_set_and_threads():
     found = re.fullmatch(r"causal-attention (\S+) \((\S+), (\d+) threads?\)\n", out)
     threads = str(causal_attention.get_num_threads())
     assert status == 0
-    assert found.groups() == (causal_attention.__version__, _cpu.INSTRUCTION_SET, threads)
+    assert found.groups() == (causal_attention.__version__, cpu.INSTRUCTION_SET, threads)
 
 
 def test_the_example_in_help_is_true():

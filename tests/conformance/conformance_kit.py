@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import causal_attention as ca
-from causal_attention import _reference
+from causal_attention._backends import reference
 
 INTERPRETED = os.environ.get("CAUSAL_ATTENTION_BACKEND", "").lower() == "triton" and (
     os.environ.get("TRITON_INTERPRET") == "1"
@@ -108,7 +108,7 @@ def textbook(q, k, v, *, visible, positions, rounding, scale=None, softcap=None,
     scores = scores.masked_fill(is_empty, 0)
     weights = rounded(scores.softmax(-1)).masked_fill(is_empty, 0)[..., :keys]
     if dropout:
-        survivors = _reference.dropout_survivors(dropout, seed, batch, heads, positions, keys)
+        survivors = reference.dropout_survivors(dropout, seed, batch, heads, positions, keys)
         weights = rounded(weights * torch.from_numpy(survivors) / (1 - dropout))
     return rounded(weights @ v), scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
 
@@ -151,11 +151,24 @@ def check_against_textbook(q, k, v, *, mask=None, visible=None, offset=None, inc
         )
         coarsest = max(torch.finfo(dtype).eps for dtype in (q.dtype, result.dtype))
         magnitude = largest_error(exact[name].nan_to_num(0, 0, 0), torch.zeros(()))
-        allowed += ROUNDING_UNITS * coarsest * max(magnitude, 1)
+        # Terms that cancel leave their rounding behind, but only that of the sums' type.
+        of_sums = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
+        allowed += ROUNDING_UNITS * max(coarsest * magnitude, of_sums * max(magnitude, 1))
         assert result.shape == exact[name].shape, name
         error = largest_error(result, exact[name])
         assert error <= allowed < np.inf, f"{name} errs by {error:.3g}; {allowed:.3g} is allowed"
+    if q.itemsize == 2 and found["out"].numel():
+        check_each_row(found["out"], exact["out"], yardstick["out"])
     return found
+
+
+def check_each_row(found, exact, yardstick):
+    """In a half type, what the first rows are allowed exceeds the values of a long row."""
+    error, textbook_error = ((x.cpu().double() - exact).abs().amax(-1) for x in (found, yardstick))
+    rounding = torch.finfo(found.dtype).eps * exact.abs().amax(-1) + torch.finfo(torch.float32).eps
+    assert (error <= FORWARD_FACTOR * textbook_error + ROUNDING_UNITS * rounding).all(), (
+        "a row errs"
+    )
 
 
 def largest_error(found, exact):

@@ -20,7 +20,7 @@ from conformance_kit import (
 from conformance_patterns import build, holes, offset_per_row, plain
 
 import causal_attention as ca
-from causal_attention import _reference
+from causal_attention._backends import reference
 
 QUERIES, KEYS = sized((97, 801), (31, 75))
 
@@ -64,8 +64,8 @@ def test_the_suites_textbook_agrees_with_the_reference():
         q, k, v, visible=visible, positions=positions, rounding=torch.float64,
         alibi=alibi, sinks=sinks, bias=bias, **shared,
     )  # fmt: skip
-    bias = bias.numpy() + _reference.alibi_bias(alibi.numpy(), positions, 12)
-    steps = _reference.attention_steps(q, k, v, bias=bias, sinks=sinks.numpy(), **shared)
+    bias = bias.numpy() + reference.alibi_bias(alibi.numpy(), positions, 12)
+    steps = reference.attention_steps(q, k, v, bias=bias, sinks=sinks.numpy(), **shared)
     np.testing.assert_allclose(out, steps.output, atol=1e-14)
     np.testing.assert_allclose(lse, steps.lse, atol=1e-14)
 
@@ -128,7 +128,7 @@ def test_dropout_keeps_exactly_the_references_survivors(seed, offset):
     identity = torch.eye(keys, device=DEVICE).expand(2, 2, keys, keys)
     out = ca.attention(q, k, identity, mask=ca.causal(offset=offset), dropout=0.4, seed=seed)
     positions = np.arange(queries) + offset
-    survivors = _reference.dropout_survivors(0.4, seed, 2, 4, positions, keys)
+    survivors = reference.dropout_survivors(0.4, seed, 2, 4, positions, keys)
     visible = np.arange(keys) <= positions[:, None]
     np.testing.assert_array_equal(out.cpu() != 0, survivors & visible)
 

@@ -6,11 +6,12 @@ import torch
 from conformance_kit import DEVICE, INTERPRETED, TRITON, random_qkv
 
 import causal_attention as ca
+from causal_attention._plan import Options, make_plan
 
 if not TRITON:
     pytest.skip("the CPU kernel is under test", allow_module_level=True)
 
-from causal_attention._triton import backward_kernels, forward_kernels, plans
+from causal_attention._backends.triton import backward_kernels, configs, forward_kernels
 
 
 def test_float64_is_refused():
@@ -67,9 +68,9 @@ def test_kernels_skip_empty_tiles_and_mask_only_partial_ones(mask, monkeypatch):
     ca.attention(q.requires_grad_(), k, v, mask=mask).sum().backward()
 
     for stage, partial in visits.items():
-        plan = plans.choose(stage, q, v, ca._problem.Problem(mask, 0.25))
+        config = configs.choose(stage, q, v, make_plan(q, k, v, Options(mask)))
         tiles = mask.to_dense(256, 256).reshape(
-            -1, plan.row_tile, 256 // plan.key_tile, plan.key_tile
+            -1, config.row_tile, 256 // config.key_tile, config.key_tile
         )
         assert len(partial) == tiles.any((1, 3)).sum(), stage
         assert partial.count(False) == tiles.all((1, 3)).sum(), stage

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from causal_attention import _cpu
+from causal_attention._backends import cpu
 from causal_attention.transformers import register
 
 OURS = "causal_attention"
@@ -91,24 +91,24 @@ def tokens(batch, length, seed=0):
 
 @contextlib.contextmanager
 def kernel_calls():
-    """Yields the list of the problems that reach the CPU kernel."""
-    problems, forward = [], _cpu.forward
+    """Yields the list of the plans that reach the CPU kernel."""
+    plans, forward = [], cpu.forward
 
-    def record(q, k, v, problem, *rest):
-        problems.append(problem)
-        forward(q, k, v, problem, *rest)
+    def record(plan, *rest):
+        plans.append(plan)
+        forward(plan, *rest)
 
-    with mock.patch.object(_cpu, "forward", record):
-        yield problems
+    with mock.patch.object(cpu, "forward", record):
+        yield plans
 
 
 @contextlib.contextmanager
 def runs_without_dense_masks():
     refuse = mock.patch("transformers.masking_utils.sdpa_mask", side_effect=AssertionError("dense"))
-    with kernel_calls() as problems, refuse:
+    with kernel_calls() as plans, refuse:
         yield
-    assert len(problems) >= LAYERS
-    assert all(problem.bias is None for problem in problems)
+    assert len(plans) >= LAYERS
+    assert all(plan.options.bias is None for plan in plans)
 
 
 def assert_close(actual, expected):

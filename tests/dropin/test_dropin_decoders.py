@@ -136,7 +136,15 @@ def test_a_4d_mask_replaces_causality(family, boolean):
     scores = 0.0 if boolean else torch.randn(visible.shape)
     additive = torch.where(visible, scores, torch.finfo(torch.float32).min)
     ids = tokens(2, LENGTH)
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         actual = ours(ids, attention_mask=visible if boolean else additive).logits
-    assert len(problems) == LAYERS
+    assert len(plans) == LAYERS
     assert_close(actual, eager(ids, attention_mask=additive).logits)
+
+
+def test_the_gradient_of_the_attention_maps(family):
+    def gradients_of_maps(model):
+        result = model(tokens(2, LENGTH), output_attentions=True)
+        return torch.autograd.grad(result.logits[0, -1, 3], result.attentions)
+
+    assert_close(*run_both(family, gradients_of_maps))

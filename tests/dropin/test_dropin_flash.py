@@ -9,8 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from causal_attention._compat import flash_cache
-from causal_attention.compat import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from causal_attention.compat import (
+    _flash_cache,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 
 HEADS, KV_HEADS, DIM = 4, 2, 8
 sides = st.integers(-1, 6)
@@ -198,7 +202,7 @@ def test_cache(data, options, axes, layout):
     given_before = q.clone(), new.clone()
     with pytest.MonkeyPatch.context() as patch:
         if data.draw(st.booleans()):
-            patch.setattr(flash_cache, "reads_pages", lambda q: False)
+            patch.setattr(_flash_cache, "reads_in_place", lambda q: False)
         result = flash_attn_with_kvcache(
             q,
             *caches,
@@ -279,3 +283,14 @@ def test_packed_refusals(changes, message):
     arguments = {"cu_seqlens_q": edges, "cu_seqlens_k": edges, "max_seqlen_q": 3, "max_seqlen_k": 3}
     with pytest.raises(ValueError, match=message):
         flash_attn_varlen_func(x, x, x, **arguments | changes)
+
+
+def test_a_call_that_fails_after_appending_leaves_the_caches_as_they_were(monkeypatch):
+    def refuse(*_):
+        raise ValueError("refused")
+
+    monkeypatch.setattr("causal_attention._backends.cpu.forward", refuse)
+    caches, new = torch.zeros(2, 1, 8, 2, 4), torch.ones(3, 1, 1, 2, 4)
+    with pytest.raises(ValueError, match="refused"):
+        flash_attn_with_kvcache(new[0], *caches, *new[1:], cache_seqlens=3)
+    assert not caches.any()

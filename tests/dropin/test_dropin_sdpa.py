@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
-from causal_attention._compat.dense_mask import split_dense
+from causal_attention._masks.tensors import split_dense
 from causal_attention.compat import scaled_dot_product_attention as ours
 
 
@@ -63,7 +63,15 @@ def test_the_query_broadcasts_too():
     assert_same_with_gradients(randn((5, 8), (2, 3, 7, 8), (2, 3, 7, 8)))
 
 
-@pytest.mark.parametrize("shapes", [[(0, 5, 8)] * 3, [(1, 2, 0, 8)] * 3, [(3, 8), (0, 8), (0, 8)]])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        *([shape] * 3 for shape in [(0, 5, 8), (1, 2, 0, 8), (2, 0, 5, 4), (2, 2, 5, 0)]),
+        [(3, 8), (0, 8), (0, 8)],
+        [(2, 3, 0), (2, 4, 0), (2, 4, 5)],
+        [(2, 3, 8), (2, 4, 8), (2, 4, 0)],
+    ],
+)
 def test_empty_tensors(shapes):
     q, k, v = randn(*shapes)
     mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool)
@@ -105,9 +113,9 @@ def test_a_boolean_mask_reaches_the_kernel_as_bounds():
     q, k, v = randn(*[(2, 2, 300, 8)] * 3)
     mask = torch.ones(2, 1, 300, 300, dtype=torch.bool).tril().triu(-40)
     mask[1, :, :, 100:120] = False
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         assert_same_with_gradients((q, k, v, mask))
-    assert [problem.bias for problem in problems] == [None]
+    assert [plan.options.bias for plan in plans] == [None]
 
 
 def test_dropout_follows_the_generator_and_scales_the_survivors():

@@ -24,9 +24,9 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import masking_utils as rules
 
-from causal_attention._hf.layer import attention_forward
-from causal_attention._hf.masks import make_mask
 from causal_attention.transformers import register
+from causal_attention.transformers._layer import attention_forward
+from causal_attention.transformers._masks import make_mask
 
 SEQ2SEQ = {
     "bart": {
@@ -67,11 +67,11 @@ def test_encoder_decoder_training(family, padded):
     """T5 also needs the gradient of its position bias."""
     source = padded_source() if padded else {"input_ids": tokens(2, 11)}
     results = []
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         for model in seq2seq_twins(family):
             result = model(**source, labels=tokens(2, 5, seed=1))
             results.append((result.logits, gradients(model, result.loss)))
-    assert sum(not problem.weights_only for problem in problems) == 3 * LAYERS
+    assert sum(not plan.weights_only for plan in plans) == 3 * LAYERS
     assert_close(*results)
 
 
@@ -79,12 +79,12 @@ def test_encoder_decoder_training(family, padded):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_encoder_decoder_generation(family, cache):
     options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         logits = [
             model.generate(**padded_source(), cache_implementation=cache, **options).logits
             for model in seq2seq_twins(family)
         ]
-    assert problems
+    assert plans
     assert_close(*logits)
 
 
@@ -123,9 +123,9 @@ def test_gemma3_image_tokens_look_ahead():
     for model in (ours, eager):  # it starts as zeros, which would make all image tokens alike
         torch.manual_seed(0)
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    with kernel_calls() as problems, runs_without_dense_masks():
+    with kernel_calls() as plans, runs_without_dense_masks():
         actual = ours(ids, **inputs).logits
-    assert problems[-1].mask.to_dense(14, 14)[0, 2, 5]
+    assert plans[-1].options.mask.to_dense(14, 14)[0, 2, 5]
     assert_close(actual, eager(ids, **inputs).logits)
 
 
@@ -223,12 +223,12 @@ def test_a_mask_does_not_follow_a_changing_offset():
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_layers_share_one_mask_that_holds_no_arrays(family):
     ids = tokens(2, 9)
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         decoder_twins(family)[0].generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=3
         )
-    assert len({id(problem.mask) for problem in problems}) == 3
-    assert not any(isinstance(x, np.ndarray) for p in problems for x in p.mask._memo[2])
+    assert len({id(plan.options.mask) for plan in plans}) == 3
+    assert not any(isinstance(x, np.ndarray) for p in plans for x in p.bounds())
 
 
 @pytest.mark.parametrize(
@@ -295,9 +295,9 @@ def test_an_unknown_keyword_warns_unless_the_model_would_use_it(monkeypatch):
 def test_later_layers_reuse_the_checks_only_for_the_same_call(dtype):
     q, k, v = (x.to(dtype) for x in layer_inputs())
     mask = make_mask(1, 6, 6)
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         first, again = (attention_forward(None, q, k, v, mask)[0] for _ in range(2))
-    assert problems[0] is problems[1]
+    assert plans[0] is plans[1]
     assert torch.equal(first, again)
 
     for values, options in [
@@ -337,11 +337,11 @@ def test_checkpointing_replays_dropout():
     checkpointed = copy.deepcopy(plain)
     checkpointed.activation_checkpointing_enable()
     ids, results = tokens(2, 9), []
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         for model in (plain, checkpointed):
             torch.manual_seed(3)
             results.append(gradients(model, model(ids, labels=ids, use_cache=False).loss))
-    assert {problem.dropout for problem in problems} == {0.3}
+    assert {plan.options.dropout for plan in plans} == {0.3}
     assert_close(*results)
 
 
@@ -354,9 +354,9 @@ def test_a_model_compiles(family, padded, whole, dense):
     ours, eager = decoder_twins(family)
     inputs = padded_source() if padded else {"input_ids": tokens(2, 11)}
     torch.compiler.reset()
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         actual = torch.compile(ours, fullgraph=whole, backend="eager")(**inputs, use_cache=False)
-    assert [problem.bias is not None for problem in problems] == [dense] * LAYERS
+    assert [plan.options.bias is not None for plan in plans] == [dense] * LAYERS
     assert_close(actual.logits, eager(**inputs, use_cache=False).logits)
 
 
@@ -391,7 +391,7 @@ def test_real_models_generate_the_same_tokens_as_eager(name):
     with runs_without_dense_masks():
         results = [model.generate(**options, cache_implementation=x) for x in ("dynamic", "static")]
     model.set_attn_implementation("eager")
-    with kernel_calls() as problems:
+    with kernel_calls() as plans:
         expected = model.generate(**options)
-    assert not problems
+    assert not plans
     assert all(torch.equal(result, expected) for result in results)

@@ -88,14 +88,16 @@ def test_dropout_takes_a_traced_seed_or_a_key_and_never_guesses():
 
 def test_what_is_unsupported_raises():
     q, k, v = on_jax(inputs())
-    with pytest.raises(ValueError, match="bias needs a gradient"):
-        jax.grad(lambda bias: attention(q, k, v, bias=bias).sum())(jnp.zeros((6, 6)))
+    with pytest.raises(ValueError, match="alibi needs a gradient"):
+        jax.grad(lambda alibi: attention(q, k, v, alibi=alibi).sum())(jnp.zeros(2))
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda q: attention(q, k, v), (q,), (q,))
     with pytest.raises(ValueError, match="JVP"):
         jax.grad(lambda q: jax.grad(lambda q: attention(q, k, v).sum())(q).sum())(q)
-    with pytest.raises(TypeError, match="scale is traced"):
-        jax.jit(lambda scale: attention(q, k, v, scale=scale))(1.0)
+    with pytest.raises(TypeError, match="softcap is traced"):
+        jax.jit(lambda softcap: attention(q, k, v, softcap=softcap))(1.0)
+    with pytest.raises(ValueError, match="scale needs a gradient"):
+        jax.grad(lambda scale: attention(q, k, v, scale=scale).sum())(1.0)
     with pytest.raises(ValueError, match="stop reaches 7"):
         attention(q, k, v, mask=Mask.from_bounds(0, 7))
 
@@ -118,3 +120,110 @@ def test_a_cache_takes_concrete_arrays_only():
     assert_same_bits(out, attention(q, k, v))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(KVCache().attend)(q, k, v)
+
+
+def test_gradients_of_a_bias_match_finite_differences():
+    def call(q, k, v, bias):
+        return attention(q, k, v, bias=bias, softcap=2, return_lse=True)
+
+    with jax.enable_x64():
+        check_grads(call, on_jax([*inputs(np.float64), np.eye(6)]), 1, modes=["rev"])
+
+
+@pytest.mark.parametrize("through", [jax.device_put, lambda x: jax.tree.map(np.int32, x)])
+def test_a_mask_that_jax_has_converted_serves_numpy(through):
+    mask = through(Mask.from_bounds([0] * 6, np.arange(6) + 1))
+    assert_same_bits(attention(*inputs(), mask=mask), attention(*inputs()))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(
+    "pattern",
+    [{"offset": [2**32]}, {"offset": 2**32, "window": 2**32 + 1}, {"prefix": [2**32 + 1, 0]}],
+)
+def test_integers_past_32_bits_do_not_wrap(pattern, wrap):
+    found = wrap(attention)(*on_jax(inputs()), mask=causal(**pattern))
+    assert_same_bits(found, attention(*inputs(), mask=causal(**pattern)))
+
+
+def test_a_wide_bias_stays_finite():
+    bias = np.full(6, np.finfo(np.float64).min)
+    q, k, v = on_jax(inputs())
+    np.testing.assert_allclose(attention(q, k, v, bias=bias), attention(0 * q, k, v), atol=1e-6)
+
+
+def test_new_numbers_compile_nothing(caplog):
+    q, k, v = on_jax(inputs())
+
+    def call(n):
+        options = {"mask": causal(window=n, offset=-n), "scale": n / 7, "softcap": n, "seed": n}
+        assert_same_bits(*(attention(*x, dropout=1 / n, **options) for x in ((q, k, v), inputs())))
+
+    call(2)
+    with jax.log_compiles():
+        call(3)
+    assert not caplog.records
+
+
+def test_scan_and_a_traced_scale():
+    q, k, v = on_jax(inputs())
+
+    def step(q, given):
+        return attention(q, k, v, mask=causal(documents=given[0]), scale=given[1]), None
+
+    def looped(q):
+        return step(step(q, (DOCUMENTS[0], 0.5))[0], (DOCUMENTS[1], 2.0))[0].sum()
+
+    def scanned(q):
+        return jax.lax.scan(step, q, (DOCUMENTS, jnp.array([0.5, 2.0])))[0].sum()
+
+    assert_same_bits(jax.grad(scanned)(q), jax.grad(looped)(q))
+
+
+def test_sharded_arrays_forward_and_backward():
+    source = """
+    import jax, numpy as np, causal_attention as ca
+    jax.config.update("jax_num_cpu_devices", 2)
+    P = jax.P
+    random = np.random.default_rng(0)
+    arrays = *random.standard_normal((3, 2, 2, 6, 4), "f4"), np.float32([0, 1])
+    valid = np.arange(6) >= [[0], [2]]
+
+    def call(q, k, v, sinks, valid):
+        return ca.attention(q, k, v, sinks=sinks, mask=ca.causal(valid=valid))
+
+    def results(function, *arguments):
+        loss = lambda *x: (function(*x) ** 2).sum()
+        return function(*arguments), *jax.grad(loss, (0, 1, 2, 3))(*arguments)
+
+    expected = results(call, *map(jax.numpy.asarray, arrays), valid)
+    by_batch, by_head = [P("x")] * 3 + [P(), P("x")], [P(None, "x")] * 3 + [P("x"), P()]
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        mesh = jax.make_mesh((2,), ("x",), (kind,))
+        for specs in (by_batch, by_head):
+            placed = jax.device_put([*arrays, valid], [jax.NamedSharding(mesh, x) for x in specs])
+            mapped = jax.shard_map(call, mesh=mesh, in_specs=tuple(specs), out_specs=specs[0])
+            for index, function in enumerate((mapped, jax.jit(mapped), call, jax.jit(call))):
+                with jax.set_mesh(mesh):
+                    found = results(function, *placed)
+                for ours, whole in zip(found, expected):
+                    np.testing.assert_allclose(ours, whole, atol=1e-5)
+                if mesh.explicit_axes or index < 2:  # or else XLA chooses
+                    assert found[0].sharding.is_equivalent_to(placed[0].sharding, 4)
+    """
+    python_output(source)
+
+
+def test_ctrl_c_in_an_eager_call():
+    source = """
+    import os, signal, threading, jax, causal_attention as ca
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    x = jax.numpy.ones((2_000_000, 4))
+    threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        ca.attention(x, x, x).block_until_ready()
+    except KeyboardInterrupt:
+        print("stopped")
+    """
+    assert python_output(source) == "stopped"

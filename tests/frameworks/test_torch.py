@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -9,16 +11,15 @@ from causal_attention import (
     KVCache,
     Mask,
     PagedKVCache,
-    _cpu,
     attention,
     causal,
     merge,
     set_num_threads,
     weights,
 )
-from causal_attention._frameworks import torch as torch_framework
-from causal_attention._frameworks import torch_ops
-from causal_attention._problem import check_options
+from causal_attention._backends import cpu
+from causal_attention._frameworks.torch import operators
+from causal_attention._plan import Options, make_plan
 
 DOCUMENTS = [0, 0, 0, 1, 1, 2]
 
@@ -48,18 +49,18 @@ def _fresh_compiler():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_kernel_works_in_the_tensors_own_memory(dtype, monkeypatch):
-    seen, forward = [], _cpu.forward
-    monkeypatch.setattr(_cpu, "forward", lambda *args: seen.extend(args) or forward(*args))
+    seen, forward = [], cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda *args: seen.extend(args) or forward(*args))
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs(dtype=dtype))
     out = attention(q, k, v)
-    assert [seen[i].ctypes.data for i in (0, 1, 2, 4)] == [x.data_ptr() for x in (q, k, v, out)]
+    assert list(map(id, (seen[1], *seen[2][:2], seen[3][0]))) == list(map(id, (q, k, v, out)))
     assert out.dtype == dtype
     assert out.transpose(1, 2).is_contiguous()
 
 
 def test_threads_follow_pytorch_until_they_are_set(monkeypatch):
     counts = []
-    monkeypatch.setattr(_cpu, "forward", lambda *args: counts.append(args[-1]))
+    monkeypatch.setattr(cpu, "forward", lambda *args: counts.append(args[4]))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     attention(*inputs())
     set_num_threads(3)
@@ -106,8 +107,9 @@ def test_opcheck(dtype, mask):
     q, k, v = inputs(dtype=dtype)
     q = q.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
     sinks = torch.zeros(2, requires_grad=True)
-    problem = check_options(q, 6, torch_framework.convert, mask, sinks=sinks, dropout=0.1, seed=1)
-    report = torch.library.opcheck(torch_ops.forward_op, torch_ops._flatten(q, k, v, problem))
+    bias = torch.zeros(6, 6, requires_grad=mask is None)
+    plan = make_plan(q, k, v, Options(mask, sinks=sinks, bias=bias, dropout=0.1, seed=1))
+    report = torch.library.opcheck(operators.forward_op, operators.flatten(plan, q, k, v))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -224,7 +226,7 @@ def test_second_derivatives_raise():
         torch.func.grad(lambda q: first(q).sum())(q)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("bias", (6, 6)), ("alibi", (2,)), ("scale", ())])
+@pytest.mark.parametrize(("name", "shape"), [("alibi", (2,)), ("scale", ())])
 def test_an_option_that_needs_a_gradient_is_refused(name, shape):
     q, k, v = inputs(grad=False)
     with pytest.raises((ValueError, TypeError), match=f"{name} .*needs a gradient"):
@@ -268,3 +270,54 @@ def test_a_cache_refuses_to_lose_a_gradient():
         cache.attend(*inputs())
     assert len(cache) == 6
     assert not cache._store.k.requires_grad
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 6, 6), (2, 1, 6), (6, 1), ()])
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+def test_the_bias_takes_a_gradient(shape, dropout):
+    def call(q, k, v, bias):
+        options = {"bias": bias, "softcap": 2, "mask": causal(window=4)}
+        return *attention(q, k, v, dropout=dropout, seed=1, return_lse=True, **options), weights(
+            q, k, **options
+        )
+
+    bias = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(call, (*inputs(), bias), fast_mode=True)
+
+
+def test_the_callers_tensors_can_still_be_resized():
+    q, k, v = inputs(grad=False)
+    valid, bias = torch.ones(6, dtype=torch.bool), torch.zeros(6)
+    options = {"mask": causal(valid=valid), "bias": bias}
+    for x in (attention(q, k, v, **options), KVCache().attend(q, k, v), q, k, v, valid, bias):
+        assert x.resize_(1000).numel() == 1000
+
+
+def test_a_negated_view_is_read_as_its_values():
+    q, k, v = inputs(grad=False)
+    negated = torch.complex(k, k).conj().imag
+    assert negated.is_neg()
+    assert_equal(attention(q, negated, v), attention(q, -k, v))
+
+
+def test_a_cache_copied_in_inference_mode_decodes_on_outside_it():
+    q, k, v = inputs(grad=False)
+    cache, paged = KVCache(), PagedKVCache(64)
+    ids = [paged.add(), paged.add()]
+    cache.attend(q[:, :, :5], k[:, :, :5], v[:, :, :5])
+    paged.attend(q[:, :, :5], k[:, :, :5], v[:, :, :5], ids)
+    with torch.inference_mode():
+        cache, paged = copy.deepcopy((cache, paged))
+    last = q[:, :, 5:], k[:, :, 5:], v[:, :, 5:]
+    assert_equal(cache.attend(*last), attention(q, k, v)[:, :, 5:])
+    assert_equal(paged.attend(*last, ids), attention(q, k, v)[:, :, 5:])
+
+
+def test_a_sequence_id_may_be_a_tensor():
+    pool = PagedKVCache(64)
+    sequence = torch.tensor(pool.add())
+    pool.attend(*inputs(40, grad=False, batch=1), [sequence])
+    pool.truncate(sequence, 3)
+    assert (pool.length(0), pool.free_tokens, len(pool)) == (3, 32, 1)
+    pool.free(sequence)
+    assert (pool.free_tokens, len(pool)) == (64, 0)

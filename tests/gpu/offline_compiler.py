@@ -15,11 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import causal_attention as ca
-from causal_attention import _triton
-from causal_attention._frameworks import torch_backend
-from causal_attention._triton import launch, plans
+from causal_attention._backends import triton as back_end
+from causal_attention._backends.triton import configs, launch
+from causal_attention._frameworks.torch import devices
 
-# sm_80's plans also serve sm_86 and sm_89, whose limit is the one given.
+# sm_80's configs also serve sm_86 and sm_89, whose limit is the one given.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 BATCH = 8
 
@@ -64,16 +64,18 @@ def compile_call(
     """The kernels behind `attention` on such inputs. Nothing is launched."""
     kernels = []
 
-    def compile_only(kernel: Any, grid: Any, arguments: Any, call: Any, plan: Any) -> None:
-        kernels.append(kernel.warmup(*arguments, *call, plan, grid=grid, **launch.settings(plan)))
+    def compile_only(kernel: Any, grid: Any, arguments: Any, call: Any, config: Any) -> None:
+        kernels.append(
+            kernel.warmup(*arguments, *call, config, grid=grid, **launch.compile_options(config))
+        )
 
     q = torch.empty(BATCH, kv_heads * group, queries, dim, dtype=dtype, requires_grad=backward)
     k = torch.empty(BATCH, kv_heads, keys, dim, dtype=kv_type or dtype)
     with (
         mock.patch.object(type(triton.runtime.driver), "active", _Target(capability)),
-        mock.patch.object(torch_backend, "BACKEND", "triton"),
-        mock.patch.object(_triton, "_check_supported"),
-        mock.patch.object(plans, "describe", return_value=plans.Device(132, capability == 90)),
+        mock.patch.object(devices, "BACKEND", "triton"),
+        mock.patch.object(back_end, "_check_supported"),
+        mock.patch.object(configs, "describe", return_value=configs.Device(132, capability == 90)),
         mock.patch.object(launch, "_launch", compile_only),
     ):
         out = ca.attention(q, k, k, **options)

@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 
 from offline_compiler import SHARED_BYTES, compile_call
 
-from causal_attention._triton import plans
+from causal_attention._backends.triton import configs
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(plans.INTERPRETED, reason="TRITON_INTERPRET turns the compiler off"),
+    pytest.mark.skipif(configs.INTERPRETED, reason="TRITON_INTERPRET turns the compiler off"),
     pytest.mark.parametrize("capability", SHARED_BYTES),
 ]
 

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import causal_attention as ca
-from causal_attention._bounds import Bounds
-from causal_attention._problem import Problem
+from causal_attention._masks import Bounds, lower
+from causal_attention._plan import Options, make_plan
 
 pytest.importorskip("triton")
 
-from causal_attention._triton import plans, tables
+from causal_attention._backends.triton import configs, tables
 
 tilings = st.builds(
     tables.Tiling,
@@ -80,19 +80,20 @@ def test_every_visible_pair_is_visited_once_and_full_tiles_are_full(
 def test_no_empty_tile_is_visited(options, by_keys):
     mask = ca.causal(**options)
     tiling = tables.Tiling(16, 8, 2, by_keys, False)
-    assert check_sorting(mask._lower(200, 200), mask.to_dense(200, 200), tiling) == 0
+    assert check_sorting(lower(mask, 200, 200), mask.to_dense(200, 200), tiling) == 0
 
 
 def test_tables_are_made_once_per_mask_and_lengths_and_go_with_it():
-    problem = Problem(ca.causal(chunk=7), 1.0)
+    mask = ca.causal(chunk=7)
 
-    def tables_for(problem, tokens):
+    def tables_for(mask, tokens):
         q = torch.empty(1, 1, tokens, 8)
-        plan = plans.choose("forward", q, q, problem)
-        return tables.on_device(q, tokens, problem, problem.bounds(q, q), plan, False)[0]
+        plan = make_plan(q, q, q, Options(mask))
+        config = configs.choose("forward", q, q, plan)
+        return tables.on_device(q, tokens, plan, plan.bounds(), config, False)[0]
 
-    assert tables_for(problem, 100) is tables_for(problem, 100)
-    assert tables_for(problem, 90).limits.shape == (1, 90, 3)
+    assert tables_for(mask, 100) is tables_for(mask, 100)
+    assert tables_for(mask, 90).limits.shape == (1, 90, 3)
     held = len(tables._uploads)
-    del problem
+    del mask
     assert len(tables._uploads) < held

@@ -2,11 +2,11 @@
 
 import pytest
 
-from causal_attention import _cpu
+from causal_attention._backends import cpu
 
 
-@pytest.fixture(autouse=True, scope="module", params=_cpu.runnable_builds())
+@pytest.fixture(autouse=True, scope="module", params=cpu.runnable_builds())
 def build(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_cpu, "kernel", _cpu.load_build(request.param))
+        patch.setattr(cpu, "kernel", cpu.load_build(request.param))
         yield request.param

@@ -15,7 +15,7 @@ from support import (
 )
 
 from causal_attention import causal
-from causal_attention._reference import attention_steps, dropout_survivors
+from causal_attention._backends.reference import attention_steps, dropout_survivors
 
 
 def textbook_gradients(q, k, v, grad_out, grad_lse, gain, dtype, softcap, **options):
@@ -78,3 +78,21 @@ def test_padding_that_holds_nan_gets_zero_gradient_and_spoils_no_other(padding):
 def test_empty_sequences_have_zero_gradients(queries, keys):
     q, k, v = random_inputs(0, queries, keys, batch=2, heads=2)
     assert not any(gradient.any() for gradient in kernel_gradients(q, k, v, q))
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 6, 70, 150), (1, 6, 70, 150), (2, 1, 70, 150), (6, 1, 150), (70, 1)]
+)
+def test_the_gradient_of_a_bias_is_summed_alike_on_any_threads(shape):
+    q, k, v = random_inputs(0, 70, 150, batch=2, heads=2, group=3)
+    bias = np.random.default_rng(1).standard_normal(shape).astype(np.float32)
+    weights = attention_steps(q, k, v, bias=bias).weights
+    shares = weights * (q @ v.repeat(3, 1).mT)
+    exact = shares - weights * shares.sum(-1, keepdims=True)
+    first, *others = (
+        kernel_gradients(q, k, v, q, threads=n, learns_bias=True, bias=bias)[3] for n in (1, 2, 5)
+    )
+    axes = tuple(axis for axis, length in enumerate(first.shape) if length == 1)
+    np.testing.assert_allclose(first, exact.sum(axes, keepdims=True), atol=2e-5)
+    for other in others:
+        assert_same_bits(other, first)

@@ -19,7 +19,7 @@ from support import (
 )
 
 from causal_attention import Mask, attention, causal, weights
-from causal_attention._reference import alibi_bias, attention_steps, dropout_survivors
+from causal_attention._backends.reference import alibi_bias, attention_steps, dropout_survivors
 
 query_counts = st.sampled_from(EDGES[:15])
 key_counts = st.sampled_from(EDGES)
@@ -198,3 +198,21 @@ def test_far_offsets_stay_inside_the_arrays(offset, valid):
     q, k, v = random_inputs(0, 5, 5)
     result = attention(q, k, v, mask=causal(offset=offset, valid=valid), return_lse=True)
     assert_matches_reference(result, q, k, v, visible=offset > 0)
+
+
+@pytest.mark.parametrize("queries", [1, 30])
+@pytest.mark.parametrize("extreme", [np.finfo(np.float64).min, np.finfo(np.float64).max])
+def test_a_finite_float64_bias_stays_finite_beside_float32(queries, extreme):
+    q, k, v = random_inputs(0, queries, 40)
+    bias = np.where(np.arange(40) == 3, -np.inf, extreme)
+    expected = attention_steps(q, k, v, bias=bias).output
+    np.testing.assert_allclose(attention(q, k, v, bias=bias), expected, atol=1e-6)
+
+
+def test_the_accuracy_rule_catches_a_kernel_that_spoils_only_long_rows():
+    q, k, v = random_inputs(0, 600, 600, dtype=TYPES[-1])
+    out, lse = attention(q, k, v, return_lse=True)
+    assert_matches_reference((out, lse), q, k, v)
+    out[:, :, 500:] *= 1.125
+    with pytest.raises(AssertionError):
+        assert_matches_reference((out, lse), q, k, v)

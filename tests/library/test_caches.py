@@ -1,3 +1,6 @@
+import functools
+import itertools
+import sys
 import tracemalloc
 
 import ml_dtypes
@@ -8,9 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support import assert_same_bits, random_inputs, seeds
 
-from causal_attention import KVCache, PagedKVCache, _cpu, attention, causal
-from causal_attention._cache import ROLLBACK
-from causal_attention._paged import PAGE
+from causal_attention import KVCache, PagedKVCache, attention, causal
+from causal_attention._backends import cpu
+from causal_attention._caches.contiguous import ROLLBACK
+from causal_attention._caches.pages import PAGE
 
 lengths = st.sampled_from([0, 1, 1, 2, 5, 31, 32, 33, 100])
 
@@ -206,7 +210,7 @@ def test_an_interrupted_call_spoils_no_fork(monkeypatch):
     shorter = cache.fork(longer)
     cache.truncate(shorter, 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_cpu, "forward", interrupt)
+        patch.setattr(cpu, "forward", interrupt)
         cache.attend(*random_inputs(1, 2, 2), [longer, shorter])
     out = cache.attend(q[:, :, 5:], k[:, :, 5:], v[:, :, 5:], [longer])
     assert_same_bits(out, attention(q, k, v)[:, :, 5:])
@@ -263,3 +267,56 @@ def test_a_bad_paged_call_is_refused_by_name(arguments, words):
     with pytest.raises(ValueError, match=words):
         cache.attend(*random_inputs(0, 3, 3), **arguments)
     assert (cache.length(0), cache.free_tokens) == (0, 64)
+
+
+def interrupted_at(line, action):
+    """Whether `action` was stopped, by a Ctrl-C at the given line of those that our code runs."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if "_caches" in frame.f_code.co_filename.rpartition("/")[0] else None
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pool: pool.free(0),
+        lambda pool: pool.truncate(0, 5),
+        lambda pool: pool.fork(0),
+        lambda pool: pool.attend(*random_inputs(1, 60, 60), [0, 1]),
+    ],
+    ids=["free", "truncate", "fork", "attend"],
+)
+def test_an_interrupt_at_any_line_leaves_a_change_done_or_not_done(change):
+    def new_pool():
+        pool = PagedKVCache(20 * PAGE)
+        pool.attend(*random_inputs(0, 100, 100), [pool.add()])
+        pool.truncate(pool.fork(0), 40)
+        return pool
+
+    def behaviour(pool):
+        live = [x for x in range(3) if x in pool._book.sequences]
+        seen = [pool.free_tokens, live]
+        pool.attend(*random_inputs(2, 200, 200), [pool.add()])  # writes over any freed page
+        return seen + [pool.attend(*step(), [x]).tolist() for x in live]
+
+    done = new_pool()
+    change(done)
+    outcomes = behaviour(new_pool()), behaviour(done)
+    for line in itertools.count():
+        pool = new_pool()
+        if not interrupted_at(line, functools.partial(change, pool)):
+            break
+        assert behaviour(pool) in outcomes
+    assert line > 10

@@ -3,7 +3,7 @@ import pytest
 from support import TYPES, assert_matches_reference, assert_same_bits, random_inputs
 
 from causal_attention import Mask, attention, merge, weights
-from causal_attention._reference import attention_steps, dropout_survivors
+from causal_attention._backends.reference import attention_steps, dropout_survivors
 
 EYE = [[1, 0], [0, 1]]
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_matches_reference, random_inputs, seeds
 
-from causal_attention import Mask, attention, causal
+from causal_attention import Mask, attention, bidirectional, causal
+from causal_attention._backends.reference import attention_steps
 
 
 def sees(b, i, j, queries, keys, options):
@@ -157,3 +158,39 @@ def test_a_million_tokens_in_a_window_take_linear_memory():
 def test_a_bad_mask_is_refused_by_name(build, error, words):
     with pytest.raises(error, match=words):
         attention(*random_inputs(0, 4, 4, batch=2), mask=build())
+
+
+sides = st.none() | st.integers(0, 5)
+
+
+@given(st.integers(0, 9), st.integers(1, 9), st.none() | st.integers(-9, 9),
+       st.none() | st.integers(1, 5) | st.tuples(sides, sides), st.booleans(), st.booleans())  # fmt: skip
+def test_bidirectional_masks(queries, keys, offset, window, packed, padded):
+    position = np.arange(queries)[:, None] + (keys - queries if offset is None else offset)
+    key = np.arange(keys)
+    documents = key // 3 % 2 if packed and position.max(initial=0) < keys else None
+    valid = key % 4 != 1 if padded else None
+    left, right = window if isinstance(window, tuple) else (window and window - 1,) * 2
+    visible = np.ones((queries, keys), bool) & (True if valid is None else valid)
+    visible &= (left is None or position - left <= key) & (right is None or key <= position + right)
+    visible &= documents is None or position // 3 == key // 3
+    mask = bidirectional(offset=offset, window=window, documents=documents, valid=valid)
+    np.testing.assert_array_equal(mask.to_dense(queries, keys)[0], visible)
+
+    q, k, v = (x[0] for x in random_inputs(0, queries, keys, dtype=float))
+    expected = attention_steps(q, k, v, visible=visible, bias=-0.5 * abs(position - key)).output
+    np.testing.assert_allclose(attention(q, k, v, mask=mask, alibi=[0.5]), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("window", "error"),
+    [(0, ValueError), ((1, -1), ValueError), ((1, 2, 3), ValueError), (1.5, TypeError)],
+)
+def test_a_bad_two_sided_window_is_refused_by_name(window, error):
+    with pytest.raises(error, match="window is"):
+        bidirectional(window=window)
+
+
+def test_a_bidirectional_mask_prints_as_its_call():
+    for text in ("bidirectional()", "bidirectional(window=(None, 2), offset=1)"):
+        assert repr(eval(text)) == text

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_same_bits, python_output, random_inputs, run_python
+from support import assert_same_bits, peak_growth, python_output, random_inputs, run_python
 
-from causal_attention import _cpu, attention, get_num_threads, set_num_threads
+from causal_attention import attention, get_num_threads, set_num_threads
+from causal_attention._backends import cpu
 from causal_attention._threads import cgroup_quotas
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
@@ -42,6 +43,7 @@ def test_an_affinity_of_one_cpu_gives_one_thread():
         ("0::/", {"cpu.max": "100000 100000"}, [1]),
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [3]),
         ("2:cpu:/host/only", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, [1]),
+        ("2:cpuacct,cpu:/", {f"cpu,cpuacct/cpu.cfs_{x}_us": "9" for x in ("quota", "period")}, [1]),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
     ],
 )
@@ -110,22 +112,52 @@ def test_the_callers_subnormals_survive():
     assert (np.float32(1e-30) * np.float32(1e-10)).view(np.uint32) != 0
 
 
-@linux_only
-def test_long_rows_need_little_memory_beyond_inputs_and_outputs():
-    source = """
-import resource
-k = np.ones((65536, 64), np.float32)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-ca.set_num_threads(2)
-ca.attention(k[:1024], k, k)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+WASTEFUL = """
+from causal_attention._backends import cpu
+lean = cpu.forward
+cpu.forward = lambda plan, q, source, *rest: (source.k.copy(), lean(plan, q, source, *rest))
 """
-    assert int(python_output(PRELUDE + source)) < 8 * 1024
+
+
+@linux_only
+@pytest.mark.parametrize("broken", [False, True])
+def test_long_rows_need_little_memory_beyond_inputs_and_outputs(broken):
+    setup = PRELUDE + "k = np.ones((65536, 64), np.float32)\nca.set_num_threads(2)\nca.attention\n"
+    assert (peak_growth(setup + WASTEFUL * broken, "ca.attention(k[:1024], k, k)") > 8) == broken
+
+
+@linux_only
+def test_a_paged_step_needs_memory_for_the_pages_in_use_only():
+    setup = """
+pool, long = ca.PagedKVCache(600_000), np.ones((1, 500_000, 1), np.float32)
+ids = [pool.add() for _ in range(2001)]
+pool.attend(long, long, long, ids[:1], mask=ca.causal(window=1))
+new = long[:, :2001]
+"""
+    assert peak_growth(PRELUDE + setup, "pool.attend(new, new, new, ids)") < 10
+
+
+@linux_only
+def test_a_first_import_in_the_fork_of_a_threaded_process():
+    source = """
+    import os, signal, torch
+    torch.set_num_threads(2)
+    torch.ones(10**7).sum()
+    if os.fork() == 0:
+        signal.alarm(60)
+        import numpy as np, causal_attention as ca
+        ca.set_num_threads(2)
+        x = np.ones((4, 300, 32), np.float32)
+        is_right = (ca.attention(x, x, x) == 1).all()
+        os._exit(0 if os.fork() == 0 or (os.wait()[1] == 0 and is_right) else 1)
+    print(os.wait()[1])
+    """
+    assert python_output(source) == "0"
 
 
 def test_the_instruction_set_can_be_forced_down_but_not_up():
-    source = "from causal_attention import _cpu; print(_cpu.INSTRUCTION_SET)"
-    lowest = _cpu.runnable_builds()[0]
+    source = "from causal_attention._backends import cpu; print(cpu.INSTRUCTION_SET)"
+    lowest = cpu.runnable_builds()[0]
     assert python_output(source, CAUSAL_ATTENTION_ISA=lowest) == lowest
     assert (
         "CAUSAL_ATTENTION_ISA is 'avx9'" in run_python(source, CAUSAL_ATTENTION_ISA="avx9").stderr

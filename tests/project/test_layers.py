@@ -2,33 +2,46 @@
 
 import ast
 import importlib.metadata
+import inspect
+import re
+from collections import Counter
 
 import pytest
 from support import ROOT
 
 import causal_attention
+from causal_attention._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Options
 
 PACKAGE = ROOT / "src" / "causal_attention"
 
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+every_source = pytest.mark.parametrize("path", SOURCES, ids=lambda p: str(p.relative_to(PACKAGE)))
+
 # A module may import from its own entry, and from rows below its own.
 LAYERS = [
-    ["__main__"],
-    ["_cli", "compat", "transformers", "distributed"],
-    ["__init__", "_hf"],
-    ["_compat", "_ring"],
-    ["_cache", "_paged"],
-    ["_store"],
+    ["__main__", "_old_names"],
+    ["_cli"],
+    ["__init__"],
+    ["learn", "compat", "transformers", "distributed"],
+    ["_caches"],
     ["_api"],
+    ["_plan"],
     ["_frameworks"],
-    ["_cpu", "_triton"],
-    ["_problem"],
-    ["_mask", "_threads"],
-    ["_bounds", "_arrays", "_reference"],
+    ["_backends"],
+    ["_call"],
+    ["_masks", "_threads", "_files"],
+    ["_arrays"],
+    ["_torch_internals"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
-def imported_entries(path):
+def entry_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports(path):
+    """Each imported name, as its dotted path within the package."""
     folder = path.relative_to(PACKAGE.parent).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         names = []
@@ -40,20 +53,65 @@ def imported_entries(path):
             names = [[*base, *module, alias.name] for alias in node.names]
         for package, *rest in names:
             if package == PACKAGE.name:
-                yield rest[0] if rest and rest[0] in DEPTH else "__init__"
+                yield rest if rest and rest[0] in DEPTH else ["__init__"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
-)
+@every_source
 def test_imports_point_down(path):
-    own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    assert [e for e in imported_entries(path) if e != own and DEPTH[e] <= DEPTH[own]] == []
+    own = entry_of(path)
+    assert [x for x in imports(path) if x[0] != own and DEPTH[x[0]] <= DEPTH[own]] == []
+
+
+@every_source
+def test_the_kernel_is_reached_through_the_one_door(path):
+    if DEPTH[entry_of(path)] < DEPTH["_plan"]:
+        behind = {
+            ".".join(x) for x in imports(path) if x[0] in ("_frameworks", "_backends", "_call")
+        }
+        # The textbook's steps are no kernel, and `--version` only describes it.
+        assert not {x for x in behind if not re.match(r"_backends\.(reference|cpu\.[A-Z_]+$)", x)}
+
+
+@every_source
+def test_only_the_masks_folder_knows_what_a_mask_holds(path):
+    if entry_of(path) not in ("_masks", "_old_names"):
+        assert not re.search(
+            r"\b(_pattern|_memo|_has_arrays|Pattern)\b(?<!re.Pattern)", path.read_text()
+        )
+        assert not [
+            x for x in imports(path) if x[0] == "_masks" and len(x) > 2 and x[1] != "tensors"
+        ]
+
+
+@every_source
+def test_pytorchs_private_names_are_used_in_one_file(path):
+    if entry_of(path) != "_torch_internals":
+        private = r"\b(torch(\.\w+)*|forward_ad)\._(?!_)|from torch\S* import .*\b_\w"
+        assert not re.search(private, path.read_text())
+
+
+def test_a_class_name_means_one_thing():
+    nodes = [node for path in SOURCES for node in ast.parse(path.read_text()).body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
+
+
+def test_every_option_is_declared_once_and_offered():
+    keywords = list(inspect.signature(causal_attention.attention).parameters)[3:-1]
+    assert keywords == list(Options._fields)
+    assert {*ARRAY_OPTIONS, *NUMBER_OPTIONS, "mask", "seed"} == set(Options._fields)
+
+
+def test_the_kernels_includes_point_down():
+    order = ["bindings", "passes", "tiles", "sources", "simd", ""]
+    for path in (ROOT / "csrc").glob("*/*"):
+        for folder in re.findall(r'#include "(?:(\w+)/)?\w+\.hpp"', path.read_text()):
+            assert order.index(folder) >= order.index(path.parent.name), path
 
 
 def test_every_other_module_is_private():
     public = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "."))}
-    assert public == {"compat", "distributed", "transformers", "py"}
+    assert public - {"learn"} == {"compat", "distributed", "transformers", "py"}
 
 
 def test_the_package_and_its_metadata_agree_on_the_version():

@@ -36,3 +36,8 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
 def test_an_install_from_git_on_a_machine_without_openmp(tmp_path):
     no_openmp = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"
     assert "1 thread" in install_and_run(f"git+{ROOT.as_uri()}", tmp_path, no_openmp)
+    source = "import causal_attention as ca; [ca.attention([[1]], [[1]], [[1]]) for _ in range(2)]"
+    used = subprocess.run(
+        [tmp_path / "venv/bin/python", "-c", source], capture_output=True, text=True
+    )
+    assert used.stderr.count("RuntimeWarning: causal-attention was built without OpenMP") == 1

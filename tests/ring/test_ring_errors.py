@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ring_world import World, inputs
 
 from causal_attention import attention, causal
-from causal_attention._frameworks import torch_backend
+from causal_attention._frameworks.torch import devices
 from causal_attention.distributed import ring_attention, shard, unshard
 
 TOKENS = 24
@@ -138,14 +138,14 @@ def on_lost_rank(stage, fate):
     loss = ring_attention(q, k, v, group=group).sum()
     dist.barrier()
     if is_last():
-        kernel = getattr(torch_backend, stage)
+        kernel = getattr(devices, stage)
 
-        def fail(q, *rest, **options):
+        def fail(plan, q, *rest, **options):
             if q.numel():
                 os._exit(1) if fate == "dies" else threading.Event().wait()
-            return kernel(q, *rest, **options)
+            return kernel(plan, q, *rest, **options)
 
-        mock.patch.object(torch_backend, stage, fail).start()
+        mock.patch.object(devices, stage, fail).start()
     with pytest.raises(RuntimeError) as caught:
         if stage == "backward":
             loss.backward()
@@ -166,3 +166,14 @@ def test_a_lost_rank_is_an_error_on_the_others(tmp_path, stage, fate):
         any(word in m.lower() for word in ("timed out", "timeout", "clos", "reset", "pipe"))
         for m in messages
     ), messages
+
+
+def on_backward_in_another_order():
+    calls = [ring_attention(*(x.requires_grad_() for x in shards())) for _ in range(2)]
+    with pytest.raises(ValueError, match=r"the forward call is number \d+ on rank"):
+        calls[is_last()].sum().backward()
+    return True
+
+
+def test_backward_passes_in_different_orders_are_an_error_on_every_rank(worlds):
+    assert worlds[2].run(on_backward_in_another_order) == [True, True]

@@ -10,7 +10,7 @@ from ring_world import inputs
 from torch.profiler import profile
 
 from causal_attention import causal
-from causal_attention._frameworks import torch_backend
+from causal_attention._frameworks.torch import devices
 from causal_attention.distributed import ring_attention, shard, unshard
 
 
@@ -56,12 +56,12 @@ def on_work(tokens, mask):
     """The visible query-key pairs of each kernel call, forward and backward."""
     shards = [shard(x).requires_grad_() for x in inputs(tokens, batch=1)]
     with (
-        mock.patch.object(torch_backend, "forward", wraps=torch_backend.forward) as forward,
-        mock.patch.object(torch_backend, "backward", wraps=torch_backend.backward) as backward,
+        mock.patch.object(devices, "forward", wraps=devices.forward) as forward,
+        mock.patch.object(devices, "backward", wraps=devices.backward) as backward,
     ):
         ring_attention(*shards, mask=mask).sum().backward()
-    calls = [call.args[:4] for call in forward.call_args_list + backward.call_args_list]
-    return [int(p.mask.to_dense(q.shape[2], k.shape[2]).sum()) for q, k, _, p in calls if q.numel()]
+    calls = [call.args[0] for call in forward.call_args_list + backward.call_args_list]
+    return [int(p.options.mask.to_dense(p.queries, p.keys).sum()) for p in calls if p.queries]
 
 
 def test_ranks_have_equal_causal_work(world):

@@ -27,7 +27,7 @@ exit status: 0 success, 1 a wrong answer to --check, 2 bad input or options"""
 _SIGNED_OPTIONS = ("--scale", "--mask-value")
 
 
-class Options(argparse.Namespace):
+class Request(argparse.Namespace):
     file: str
     scale: float | None
     mask_value: float
@@ -46,9 +46,9 @@ class _Parser(argparse.ArgumentParser):
         raise CommandError(f"{message} (see --help)")
 
 
-def parse_options(argv: Sequence[str]) -> Options:
+def parse_options(argv: Sequence[str]) -> Request:
     parser = _build_parser()
-    options = parser.parse_args(_with_attached_signs(argv), Options())
+    options = parser.parse_args(_with_attached_signs(argv), Request())
     if options.output == STANDARD_STREAM:
         options.output = None
     if options.tokens is not None and options.plot is None and not options.explain:

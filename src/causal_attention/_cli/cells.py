@@ -3,7 +3,7 @@
 import math
 import re
 
-from .._problem import MAX_DIM
+from .._plan import MAX_DIM
 from .messages import quoted
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")

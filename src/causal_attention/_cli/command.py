@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import __version__
-from .._cpu import INSTRUCTION_SET, kernel
+from .._backends.cpu import INSTRUCTION_SET, THREADED
 from .._threads import get_num_threads
-from .arguments import Options, parse_options
+from .arguments import Request, parse_options
 from .exercise import Exercise, head_name
 from .labels import token_labels
 from .messages import PROGRAM, CommandError, compact, counted, report
@@ -49,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _BAD_INPUT
 
 
-def _run(options: Options) -> int:
+def _run(options: Request) -> int:
     if options.version:
-        threads = get_num_threads() if kernel.threaded else 1
+        threads = get_num_threads() if THREADED else 1
         print(f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(threads, 'thread')})")
         return 0
 

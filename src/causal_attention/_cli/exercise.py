@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._problem import check_arrays
-from .._reference import Steps, attention_steps
+from .._backends.reference import Steps, attention_steps
+from .._plan import check_arrays
 from .limits import MAX_NUMBERS
 from .messages import CommandError
 

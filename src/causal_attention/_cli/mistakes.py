@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._reference import attention_steps
+from .._backends.reference import attention_steps
 from .exercise import CLASSIC_MASK_VALUE, Exercise
 
 

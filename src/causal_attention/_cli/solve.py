@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._api import attention
-from .._mask import causal
+from .._masks import causal
 from .exercise import LEAK, Exercise
 from .messages import CommandError
 

@@ -5,7 +5,7 @@ from array import array
 
 import numpy as np
 
-from .._problem import MAX_DIM
+from .._plan import MAX_DIM
 from .exercise import Matrices, check_shapes
 from .limits import MAX_NUMBERS
 from .messages import counted, quoted

@@ -6,9 +6,12 @@ Each offers the same names:
     convert(value, name, like)           `value` as a floating array of that framework
     inputs(q, k, v)                      `convert` for the three, and the framework's own rules
     cast(array, type_name)
-    attend(q, k, v, problem, want_lse)   (out, lse) for 4-D arrays, differentiably
+    draw_seed()                          for dropout without one
+    reads_in_place(q)                    whether a source may have pages
+    attend(plan, q, source, want_lse)    (out, lse) for 4-D arrays, differentiably
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,17 @@ import numpy as np
 from .._arrays import framework_name
 from . import numpy
 
+_TORCH = f"{__name__}.torch"
+
 
 def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) -> Any:
     """The module for q's framework. Nested lists may stand beside arrays of any framework."""
+    if type(q) is type(k) is type(v):
+        if type(q) is np.ndarray:
+            return numpy
+        # An import statement would take a tenth of a small call.
+        if (loaded := sys.modules.get(_TORCH)) and type(q) is getattr(loaded, "PLAIN", None):
+            return loaded
     name = framework_name(q)
     if type(k) is not type(q) or type(v) is not type(q):
         for other, other_name in ((k, names[1]), (v, names[2])):
@@ -28,11 +39,16 @@ def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) ->
                     f"{other_name} is a {found} array; expected {name}, like {names[0]}"
                 )
     if name == "torch":
-        from . import torch
-
-        return torch
+        return load_torch()
     if name == "jax":
         from . import jax
 
         return jax
     return numpy
+
+
+def load_torch() -> Any:
+    """Also defines the operators."""
+    from . import torch
+
+    return torch

@@ -10,39 +10,37 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental.buffer_callback import buffer_callback
 
-from .. import _cpu
-from .._arrays import FLOAT_BITS, Array, holds_integers, type_name
-from .._bounds import SIZES, Pattern
-from .._mask import build_mask
-from .._problem import Problem
+from .. import _masks
+from .._arrays import FLOAT_BITS, Array, check_finite, holds_integers, is_traced, type_name
+from .._backends import cpu
+from .._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, Source
 from .._threads import get_num_threads
 from . import numpy
 
 xp = jnp
 
-
-class _Static(NamedTuple):
-    """The part of a `Problem` that is fixed when tracing."""
-
-    sizes: tuple[int, ...]
-    scale: float
-    softcap: float
-    dropout: float
-    weights_only: bool
+# Numbers cross as bytes: as operands, since each new constant would compile a program of its own,
+# and whole, since JAX would cut them to 32 bits.
+_NUMBERS = np.dtype([(x, "f8") for x in NUMBER_OPTIONS] + [(x, "i8") for x in _masks.SIZES])
 
 
-class _Constants(NamedTuple):
-    """The arrays of a `Problem` that take no gradient."""
-
-    alibi: Array
-    bias: Array
+class _Operands(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    arrays: dict[str, Array]  # the options', and the mask's traced ones
+    integers: dict[str, Array]  # the mask's others, as int64 with a last axis of 8 bytes
+    numbers: Array
     seed: Array  # 32-bit words, low first
-    mask_arrays: tuple[Array, ...]
 
 
 def convert(value: Any, name: str, like: Any = None) -> Array:
     if not isinstance(value, jax.Array):
-        return jnp.asarray(numpy.convert(value, name))
+        array = numpy.convert(value, name)
+        if array.dtype == np.float64:  # JAX may narrow it, and a finite bias must stay finite
+            largest = jnp.finfo(jax.dtypes.canonicalize_dtype(np.float64)).max
+            array = np.where(np.isinf(array), array, array.clip(-largest, largest))
+        return jnp.asarray(array)
     if holds_integers(value):
         return value.astype(float)  # float64 only where JAX has it enabled
     if type_name(value) not in FLOAT_BITS:
@@ -58,21 +56,72 @@ def cast(array: Array, name: str) -> Array:
     return array.astype(name)
 
 
-def attend(q: Array, k: Array, v: Array, problem: Problem, want_lse: bool) -> tuple[Array, Array]:
-    pattern = problem.mask._pattern
-    if not problem.mask._is_traced():
-        problem.bounds(q, k)  # raises here, not as an XLA error from inside the callback
-    static = _Static(
-        pattern[:SIZES], problem.scale, problem.softcap, problem.dropout, problem.weights_only
-    )
-    seed = _seed_words(problem.seed) if problem.dropout else None
-    constants = _Constants(problem.alibi, problem.bias, seed, pattern[SIZES:])
-    return _compiled(static, q, k, v, problem.sinks, constants)  # type: ignore[no-any-return]
+def draw_seed() -> None:
+    raise ValueError("seed is None; dropout on JAX arrays expects an integer or a PRNG key")
+
+
+def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
+    operands = _flatten(plan, q, source)
+    call = functools.partial(_compiled, plan.weights_only)
+    sharding = jax.typeof(q).sharding
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(operands)):
+        # The kernel takes whole arrays. XLA gathers them, and the result is shared out as q is.
+        rows = jax.P(*sharding.spec[:3])
+        call = jax.sharding.auto_axes(call, out_sharding=(sharding.update(spec=rows),) * 2)
+    try:
+        return call(_varying_alike(operands))
+    except jax.errors.JaxRuntimeError as error:
+        if "KeyboardInterrupt" in str(error):  # XLA keeps only the text of a callback's error
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _flatten(plan: Plan, q: Array, source: Source) -> _Operands:
+    options = plan.options
+    named = options._asdict() | _masks.to_operands(options.mask)
+    arrays = {name: named[name] for name in ARRAY_OPTIONS}
+    integers = {}
+    for name in _masks.ARRAYS:
+        if is_traced(named[name]):
+            arrays[name] = named[name]
+        elif named[name] is not None:
+            integers[name] = np.array(named[name], np.int64, order="C")[..., None].view(np.uint8)
+    if len(arrays) == len(ARRAY_OPTIONS):
+        plan.bounds()  # raises here, not as an XLA error from inside the callback
+    if is_traced(options.scale):
+        arrays["scale"], named["scale"] = options.scale, 0
+    numbers = np.array([tuple(named[name] for name in _NUMBERS.names or ())], _NUMBERS)
+    seed = _seed_words(options.seed) if options.dropout else None
+    return _Operands(q, source.k, source.v, arrays, integers, numbers.view(np.uint8), seed)
+
+
+def _unflatten(weights_only: bool, operands: _Operands) -> tuple[Plan, Array, Source]:
+    q, k, v, arrays, integers, numbers, words = operands
+    named: dict[str, Any] = dict.fromkeys(_masks.ARRAYS)
+    named.update(zip(_NUMBERS.names or (), numbers.view(_NUMBERS).item(), strict=True))
+    named |= arrays | {name: x.view(np.int64)[..., 0] for name, x in integers.items()}
+    named["scale"] = check_finite(named["scale"], "scale")
+    named["seed"] = None if words is None else int(words[0]) + (int(words[1]) << 32)
+    named["mask"] = _masks.from_operands(named)
+    options = Options(*(named[name] for name in Options._fields))
+    return Plan(options, q.shape[2], k.shape[2], 4, weights_only), q, Source(k, v)
+
+
+def _varying_alike(tree: Any, like: Any = None) -> Any:
+    """Under `shard_map`, each array says over which axes it varies, and all here must agree."""
+    axes = frozenset().union(*(_varies_over(x) for x in jax.tree.leaves(like or tree)))
+
+    def widened(x: Array) -> Array:
+        return jax.lax.pcast(x, tuple(axes - _varies_over(x)), to="varying")
+
+    return jax.tree.map(widened, tree) if axes else tree
+
+
+def _varies_over(x: Array) -> frozenset[str]:
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def _seed_words(seed: Any) -> Array:
-    if seed is None:
-        raise ValueError("seed is None; dropout on JAX arrays expects an integer or a PRNG key")
     if not isinstance(seed, jax.Array):
         return np.array([seed % 2**32, seed >> 32], np.uint32)
     if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) or seed.shape == (2,):
@@ -83,81 +132,79 @@ def _seed_words(seed: Any) -> Array:
     return jnp.stack([seed, high]).astype(jnp.uint32)
 
 
-def _call_on_host(work: Callable[..., None], results: Any, static: _Static, *operands: Any) -> Any:
-    """Runs `work(results, problem, q, k, v, *rest)` on NumPy views of XLA's buffers."""
+def _call_on_host(work: Callable[..., None], results: Any, *operands: Any) -> Any:
+    """Runs `work(results, *operands)` on NumPy views of XLA's buffers."""
     if jax.default_backend() != "cpu":
         raise ValueError(f"JAX runs on {jax.default_backend()}; expected the CPU for JAX arrays")
 
     def callback(_: Any, *buffers: Any) -> None:
-        outputs, q, k, v, sinks, constants, *rest = jax.tree.map(np.asarray, buffers)
-        alibi, bias, words, mask_arrays = constants
-        seed = None if words is None else int(words[0]) + (int(words[1]) << 32)
-        mask = build_mask(Pattern(*static.sizes, *mask_arrays))
-        problem = Problem(
-            mask, static.scale, static.softcap, alibi, sinks, bias,
-            static.dropout, seed, static.weights_only,
-        )  # fmt: skip
-        work(outputs, problem, q, k, v, *rest)
+        work(*jax.tree.map(np.asarray, buffers))
 
-    return buffer_callback(callback, results, vmap_method="sequential")(*operands)
+    found = buffer_callback(callback, results, vmap_method="sequential")(*operands)
+    return _varying_alike(found, like=operands)
 
 
-def _sum_type(q: Array) -> Any:
-    return jnp.promote_types(q.dtype, jnp.float32)
+def _sums(shape: tuple[int, ...], q: Array) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.promote_types(q.dtype, jnp.float32))
 
 
-def _forward(static: _Static, q: Array, k: Array, v: Array, *options: Any) -> Any:
-    def work(outputs: Any, problem: Problem, *arrays: np.ndarray) -> None:
-        out, lse, stats = outputs
-        _cpu.forward(arrays[0], arrays[1], arrays[2], problem, out, lse, stats, get_num_threads())
+def _forward(weights_only: bool, operands: _Operands) -> Any:
+    def work(results: Any, operands: _Operands) -> None:
+        cpu.forward(*_unflatten(weights_only, operands), results, get_num_threads())
 
-    rows = q.shape[:3]
-    results = (
-        jax.ShapeDtypeStruct((*rows, k.shape[2] if static.weights_only else v.shape[3]), q.dtype),
-        jax.ShapeDtypeStruct(rows, _sum_type(q)),
-        jax.ShapeDtypeStruct((*rows, 2), _sum_type(q)),
-    )
-    return _call_on_host(work, results, static, q, k, v, *options)
+    q, rows = operands.q, operands.q.shape[:3]
+    width = operands.k.shape[2] if weights_only else operands.v.shape[3]
+    results = jax.ShapeDtypeStruct((*rows, width), q.dtype), _sums(rows, q), _sums((*rows, 2), q)
+    return _call_on_host(work, results, operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(
-    static: _Static, q: Array, k: Array, v: Array, sinks: Array, constants: _Constants
-) -> Any:
-    return _forward(static, q, k, v, sinks, constants)[:2]
+def _attend(weights_only: bool, operands: _Operands) -> Any:
+    return _forward(weights_only, operands)[:2]
 
 
-def _attend_and_save(static: _Static, *primals: Any) -> Any:
-    constants = primals[-1]
-    for name, primal in (("bias", constants.bias), ("alibi", constants.alibi)):
-        if primal is not None and primal.perturbed:
+def _attend_and_save(weights_only: bool, primals: _Operands) -> Any:
+    learned = {name: () for name, x in primals.arrays.items() if x is not None and x.perturbed}
+    for name in ("alibi", "scale"):
+        if name in learned:
             raise ValueError(f"{name} needs a gradient, which it cannot take; use stop_gradient")
     operands = custom_vjp_primal_tree_values(primals)
-    out, lse, stats = _forward(static, *operands)
-    return (out, lse), (operands, (out, stats))
+    out, lse, stats = _forward(weights_only, operands)
+    return (out, lse), (operands, (out, stats), learned)
 
 
-def _backward(static: _Static, residuals: Any, incoming: Any) -> Any:
-    def work(gradients: Any, problem: Problem, *arrays: Any) -> None:
-        q, k, v, saved, incoming = arrays
-        _cpu.backward(q, k, v, problem, saved, incoming, gradients, get_num_threads())
+def _backward(weights_only: bool, residuals: Any, incoming: Any) -> Any:
+    def work(gradients: Gradients, operands: _Operands, saved: Any, incoming: Any) -> None:
+        if gradients.bias is not None:
+            gradients.bias.fill(0)
+        call = _unflatten(weights_only, operands)
+        cpu.backward(*call, saved, incoming, gradients, get_num_threads())
 
-    operands, saved = residuals
-    q, k, v, sinks, _ = operands
+    operands, saved, learned = residuals
+    q, k, v, arrays, *_ = operands
+    sinks, bias = arrays["sinks"], arrays["bias"]
     incoming = tuple(
         jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in incoming
     )
-    results = (
+    results = Gradients(
         jax.ShapeDtypeStruct(q.shape, q.dtype),
-        jax.ShapeDtypeStruct(k.shape, _sum_type(q)),
-        jax.ShapeDtypeStruct(v.shape, _sum_type(q)),
-        None if sinks is None else jax.ShapeDtypeStruct(q.shape[:3], _sum_type(q)),
+        _sums(k.shape, q),
+        _sums(v.shape, q),
+        None if sinks is None else _sums(q.shape[:3], q),
+        _sums(bias.shape, q) if "bias" in learned else None,
     )
-    grad_q, grad_k, grad_v, shares = _call_on_host(
-        work, results, static, *operands, saved, incoming
+    found = _call_on_host(work, results, operands, saved, _varying_alike(incoming, like=operands))
+    for_arrays = dict.fromkeys(arrays)
+    if sinks is not None:
+        for_arrays["sinks"] = found.sinks.sum((0, 2)).astype(sinks.dtype)
+    if found.bias is not None:
+        for_arrays["bias"] = found.bias.astype(bias.dtype)
+    grad_k, grad_v = found.k.astype(k.dtype), found.v.astype(v.dtype)
+    return (
+        _Operands(
+            found.q, grad_k, grad_v, for_arrays, dict.fromkeys(operands.integers), None, None
+        ),
     )
-    grad_sinks = None if sinks is None else shares.sum((0, 2)).astype(sinks.dtype)
-    return grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype), grad_sinks, None
 
 
 _attend.defvjp(_attend_and_save, _backward, symbolic_zeros=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _cpu
 from .._arrays import FLOAT_BITS, holds_integers, is_traced, to_numpy, type_name
-from .._problem import Problem
+from .._backends import cpu
+from .._call import Plan, Source
 from .._threads import get_num_threads
 
 xp = np
@@ -47,12 +47,19 @@ def cast(array: np.ndarray, name: str) -> np.ndarray:
     return array.astype(name, copy=False)
 
 
+def draw_seed() -> int:
+    return int.from_bytes(os.urandom(8))
+
+
+def reads_in_place(q: np.ndarray) -> bool:
+    return True
+
+
 def attend(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, problem: Problem, want_lse: bool
+    plan: Plan, q: np.ndarray, source: Source, want_lse: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    if problem.dropout and problem.seed is None:
-        problem = problem._replace(seed=int.from_bytes(os.urandom(8)))
-    out = np.empty(problem.out_shape(q, k, v), q.dtype)
-    lse = np.empty(q.shape[:3], _cpu.sum_type(q)) if want_lse else None
-    _cpu.forward(q, k, v, problem, out, lse, None, get_num_threads())
+    rows = q.shape[:3]
+    out = np.empty((*rows, plan.keys if plan.weights_only else source.v.shape[3]), q.dtype)
+    lse = np.empty(rows, np.promote_types(q.dtype, np.float32)) if want_lse else None
+    cpu.forward(plan, q, source, (out, lse, None), get_num_threads())
     return out, lse

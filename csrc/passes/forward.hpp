@@ -1,0 +1,188 @@
+// The forward pass of one thread: score a tile, hide, update the softmax, add the values.
+#pragma once
+
+#include <cmath>
+
+#include "passes/decode.hpp"
+#include "tiles/partial_sums.hpp"
+
+namespace attention {
+
+template <class T>
+class alignas(kCacheLine) ForwardWorker {
+ public:
+  ForwardWorker(const Call& call, const ExpiryIndex& expiry, int most_rows)
+      : call_(call),
+        block_(call, expiry, most_rows),
+        queries_(block_.capacity(), call.dim()),
+        segment_(block_.capacity(), call.value_dim()),
+        total_(block_.capacity(), call.value_dim()),
+        tile_(call),
+        scores_(call),
+        decoder_(call),
+        prefetch_(call) {}
+
+  QueryBlock<T>& block() { return block_; }
+
+  void start(const BlockPlace& place) {
+    block_.move_to(place);
+    for (int panel = 0; panel < block_.size(); ++panel) {
+      pack_queries(call_, block_[panel], queries_[panel]);
+    }
+    decoding_ = place.rows <= Decoder<T>::kMostRows && !call_.weights_only;
+    if (decoding_) decoder_.start(place, queries_[0]);
+  }
+
+  // Attends to the segment that `keys` lies in, and leaves `keys` on the next live tile.
+  PartialSums<T>& attend_segment(TileKeys& keys) {
+    const Index segment = keys.tile / kSegmentTiles;
+    segment_.clear(block_);
+    while (keys.tile != kNoTile && keys.tile / kSegmentTiles == segment) {
+      const TileKeys next = block_.next_keys(keys.tile + 1);
+      decoding_ ? decode_tile(keys, next) : prefill_tile(keys, next);
+      keys = next;
+    }
+    if (decoding_) decoder_.end_segment(segment_.values(0));
+    return segment_;
+  }
+
+  template <class ShouldStop>
+  void attend_all(ShouldStop should_stop) {
+    TileKeys keys = block_.next_keys(0);
+    std::swap(total_, attend_segment(keys));
+    while (keys.tile != kNoTile) {
+      if (should_stop()) return;
+      total_.merge(attend_segment(keys), block_);
+    }
+    finish(total_);
+    if (call_.weights_only) write_weights(should_stop);
+  }
+
+  void finish(PartialSums<T>& total) {
+    const T kept_share = static_cast<T>(1 - call_.dropout);
+    for (int index = 0; index < block_.size(); ++index) {
+      const Panel<T>& panel = block_[index];
+      if (call_.sinks) total.add_sinks(call_.sinks, panel, index);
+      const T *row_max = total.row_max(index), *row_sum = total.row_sum(index);
+      for (int lane = 0; lane < panel.rows && (call_.lse || call_.stats); ++lane) {
+        const Index head = panel.head[lane], query = panel.query[lane];
+        if (call_.lse)
+          call_.lse.set(row_max[lane] + std::log(row_sum[lane]), panel.batch, head, query);
+        if (!call_.stats) continue;
+        call_.stats.set(row_max[lane], panel.batch, head, query, 0);
+        call_.stats.set(row_sum[lane], panel.batch, head, query, 1);
+      }
+      T divisors[kPanel<T>];
+      for (int lane = 0; lane < panel.lanes(); lane += kLanes<T>) {
+        store(divisors + lane, nonzero(load(row_sum + lane)) * kept_share);
+      }
+      unpack_transposed<kPanel<T>>(
+          total.values(index), PanelRows<T>(panel, call_.out).columns(0, call_.value_dim()),
+          [&](Vec<T> sums, int lane) INLINE_LAMBDA { return sums / load(divisors + lane); });
+    }
+  }
+
+ private:
+  static Vec<T> nonzero(Vec<T> row_sum) { return row_sum == 0 ? splat(T(1)) : row_sum; }
+
+  // Calls use(panel index, keys) with the raw scores of each panel that sees the tile.
+  template <class Use>
+  void score_panels(Index tile, Use use) {
+    for (int panel = 0; panel < block_.size(); ++panel) {
+      const TileKeys keys = block_[panel].reach.keys_in(tile);
+      if (keys.empty()) continue;
+      scores_.move_to(block_[panel], keys);
+      scores_.score(tile_.keys(), queries_[panel], prefetch_);
+      use(panel, keys);
+    }
+  }
+
+  void prefill_tile(TileKeys all, TileKeys next) {
+    tile_.move_to(block_.place(), all, next);
+    tile_.prefetch_next(prefetch_);
+    score_panels(all.tile, [&](int panel, TileKeys keys) {
+      scores_.adjust();
+      scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
+      if (call_.dropout) scores_.apply_dropout();
+      const bool careful = scores_.hides_any() && !tile_.values().are_finite();
+      if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
+      multiply_visible<Skip::hidden_vectors>(
+          careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
+          tile_.values().by_column(keys.begin), scores_.vectors(keys.begin),
+          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, prefetch_);
+    });
+  }
+
+  void decode_tile(TileKeys keys, TileKeys next) {
+    ScoreRows<T>& rows = decoder_.scores();
+    const auto as_panel = [&](auto step) {
+      rows.copy_to(scores_);
+      step();
+      rows.copy_from(scores_);
+    };
+    scores_.move_to(block_[0], keys);
+    decoder_.move_to(keys, next);
+    decoder_.score();
+    if (scores_.adjusts_any()) as_panel([&] { scores_.adjust(); });
+    decoder_.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_);
+    if (call_.dropout) as_panel([&] { scores_.apply_dropout(); });
+    decoder_.weigh_values();
+    if (scores_.hides_any() && !decoder_.tile_sums_are_finite()) weigh_visible_values(keys);
+    decoder_.end_tile(rescale_);
+  }
+
+  // Decode's careful product, for when a hidden value may have spoilt the plain one.
+  void weigh_visible_values(TileKeys keys) {
+    decoder_.scores().copy_to(scores_);
+    scores_.hide(scores_.cells, kHiddenWeight<T>);
+    tile_.move_to(block_.place(), keys, {});
+    multiply<Skip::hidden_scalars>(
+        {block_[0].rows, whole_vectors<T>(call_.value_dim()), keys.count()},
+        scores_.by_lane(keys.begin), tile_.values().vectors(keys.begin), decoder_.tile_sums(),
+        prefetch_);
+  }
+
+  // A second pass over the keys, now that each row's maximum and sum are known.
+  template <class ShouldStop>
+  void write_weights(ShouldStop should_stop) {
+    const Tensor& out = call_.out;
+    for (int index = 0; index < block_.size(); ++index) {
+      const Panel<T>& panel = block_[index];
+      for (int lane = 0; lane < panel.rows; ++lane) {
+        std::memset(out.at(panel.batch, panel.head[lane], panel.query[lane]), 0,
+                    out.shape[3] * size_of(out.type));
+      }
+    }
+    for (TileKeys all = block_.next_keys(0); all.tile != kNoTile && !should_stop();
+         all = block_.next_keys(all.tile + 1)) {
+      tile_.move_to(block_.place(), all, {});
+      score_panels(all.tile, [&](int panel, TileKeys keys) {
+        T inverse_sum[kPanel<T>];
+        for (int lane = 0; lane < block_[panel].lanes(); lane += kLanes<T>) {
+          const Vec<T> row_sum = nonzero(load(total_.row_sum(panel) + lane));
+          store(inverse_sum + lane, T(1) / (row_sum * static_cast<T>(1 - call_.dropout)));
+        }
+        scores_.adjust();
+        scores_.normalise(total_.row_max(panel), inverse_sum);
+        if (call_.dropout) scores_.apply_dropout();
+        scores_.hide(scores_.cells, 0);  // a row that saw NaN is NaN throughout
+        unpack_transposed<kPanel<T>>(scores_.at(keys.begin),
+                                     PanelRows<T>(block_[panel], out).keys(keys),
+                                     [](Vec<T> weights, int) INLINE_LAMBDA { return weights; });
+      });
+    }
+  }
+
+  const Call& call_;
+  QueryBlock<T> block_;
+  PanelArrays<T> queries_;
+  PartialSums<T> segment_, total_;
+  KeyTile<T> tile_;
+  ScoreTile<T> scores_;
+  Decoder<T> decoder_;
+  TilePrefetch prefetch_;
+  T rescale_[kPanel<T>];
+  bool decoding_ = false;
+};
+
+}  // namespace attention

@@ -1,0 +1,130 @@
+// Threads. OpenMP, because PyTorch's idle workers spin and would starve a pool of our own.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "call.hpp"
+
+namespace attention {
+
+// Rounds to nearest and treats subnormals as zero while it lives. Real softmax weights are often
+// subnormal, which is slow on many CPUs, and results must not depend on the caller's mode.
+class FloatMode {
+ public:
+  FloatMode() : saved_(read()) { write(kOurs); }
+  ~FloatMode() { write(saved_); }
+  FloatMode(const FloatMode&) = delete;
+
+  template <class Action>
+  bool as_caller(Action action) const {
+    write(saved_);
+    const bool result = action();
+    write(kOurs);
+    return result;
+  }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr std::uint64_t kOurs = 0x9fc0;  // MXCSR: FTZ, DAZ, all exceptions masked
+  static std::uint64_t read() { return _mm_getcsr(); }
+  static void write(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr std::uint64_t kOurs = 1 << 24;  // FPCR: FZ
+  static std::uint64_t read() {
+    std::uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#error "causal-attention builds for x86-64 and AArch64"
+#endif
+  std::uint64_t saved_;
+};
+
+// Set where OpenMP may count on workers that a fork left behind. Each call then starts its own.
+inline bool openmp_is_stale = false;
+
+// The threads of one call. Thread 0 is the caller's, and the only one that looks for Ctrl-C.
+class Team {
+ public:
+  Team([[maybe_unused]] int threads, std::function<bool()> interrupted)
+      : interrupted_(std::move(interrupted)) {
+#ifdef _OPENMP
+    threads_ = threads;
+#endif
+  }
+
+  int threads() const { return threads_; }
+  void limit_threads(Index most) {
+    threads_ = static_cast<int>(std::max<Index>(1, std::min<Index>(most, threads_)));
+  }
+
+  // Calls work(thread, task) for every task. Tasks start in order, so one may wait for an earlier.
+  template <class Work>
+  void run(Index tasks, Work work) {
+    std::atomic<Index> next{0}, finished{0};
+    auto serve = [&](int thread) {
+      FloatMode mode;
+      if (thread == 0) caller_mode_ = &mode;
+      for (Index task; !should_stop(thread) && (task = next++) < tasks; ++finished) {
+        work(thread, task);
+      }
+      if (thread == 0) wait_until(0, [&] { return finished == tasks; });
+    };
+    if (threads_ == 1) return serve(0);
+    if (openmp_is_stale) {
+      std::vector<std::jthread> helpers;
+      for (int thread = 1; thread < threads_; ++thread) helpers.emplace_back(serve, thread);
+      return serve(0);
+    }
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads_)
+    serve(omp_get_thread_num());
+#endif
+  }
+
+  bool should_stop(int thread) {
+    if (thread == 0 && !stopped() && Clock::now() >= next_poll_) {
+      if (caller_mode_->as_caller(std::ref(interrupted_))) stopped_ = true;
+      next_poll_ = Clock::now() + kPollInterval;
+    }
+    return stopped();
+  }
+
+  bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
+
+  // False if the call was interrupted first.
+  template <class Condition>
+  bool wait_until(int thread, Condition condition) {
+    while (!condition()) {
+      if (should_stop(thread)) return false;
+      std::this_thread::yield();
+    }
+    return true;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  // A poll takes the GIL, which a busy Python thread gives up only after 5 ms.
+  static constexpr std::chrono::milliseconds kPollInterval{200};
+
+  int threads_ = 1;
+  std::function<bool()> interrupted_;
+  const FloatMode* caller_mode_ = nullptr;
+  Clock::time_point next_poll_ = Clock::now() + kPollInterval;
+  std::atomic<bool> stopped_{false};
+};
+
+}  // namespace attention

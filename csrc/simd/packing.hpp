@@ -1,0 +1,127 @@
+// Moves rows between the caller's arrays, of any type and strides, and scratch memory.
+#pragma once
+
+#include "simd/elements.hpp"
+
+namespace attention {
+
+// Some rows of a tensor, wherever each lies. A transposing move reads whole vectors of rows, so
+// `starts` repeats its last entry up to a multiple of the lanes.
+struct Rows {
+  char* const* starts;
+  int count;
+  const Tensor& tensor;
+  int columns;
+  Index first_column = 0;
+
+  Index stride() const { return tensor.strides[3]; }
+  // How many columns can be read a whole vector at a time.
+  template <class T>
+  int vector_columns() const {
+    return stride() == size_of(tensor.type) ? columns / kLanes<T> * kLanes<T> : 0;
+  }
+};
+
+// Rows a power of two apart would compete for a few cache sets.
+template <class T>
+constexpr int packed_stride(int columns) {
+  constexpr int line = kCacheLine / sizeof(T);
+  return (static_cast<int>(ceil_div(columns, line)) | 1) * line;
+}
+
+// target[row * stride + column], padded with zeros to whole vectors. Tells if all is finite.
+template <class T>
+NOINLINE bool pack_rows(const Rows& rows, T* target, int stride) {
+  return with_element(rows.tensor.type, [&]<class Element>(Element) {
+    const int vector_columns = rows.vector_columns<T>();
+    Bits<T> not_finite = {};
+    for (int row = 0; row < rows.count; ++row, target += stride) {
+      const char* source = rows.starts[row];
+      const auto put = [&](int column, Vec<T> value) INLINE_LAMBDA {
+        not_finite |= (Bits<T>)(value - value);
+        store(target + column, value);
+      };
+      int column = 0;
+      for (; column < vector_columns; column += kLanes<T>) {
+        put(column, load_as<T, Element>(source + column * sizeof(Element)));
+      }
+      for (; column < rows.columns; column += kLanes<T>) {
+        put(column, gather_as<T, Element>(source + column * rows.stride(), rows.stride(),
+                                          rows.columns - column));
+      }
+    }
+    return !any<T>(not_finite);
+  });
+}
+
+// target[column * Stride + row] times `factor`, with rows and columns padded to whole vectors.
+template <int Stride, class T>
+NOINLINE void pack_transposed(const Rows& rows, T* target, T factor = 1) {
+  with_element(rows.tensor.type, [&]<class Element>(Element) {
+    const int vector_columns = rows.vector_columns<T>();
+    for (int first = 0; first < rows.count; first += kLanes<T>) {
+      const char* sources[kLanes<T>];
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        sources[i] = rows.starts[first + i] + rows.first_column * rows.stride();
+      }
+      const auto move_square = [&](Index column, auto read) INLINE_LAMBDA {
+        Vec<T> square[kLanes<T>];
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = read(sources[i]) * factor;
+        transpose<T>(square);
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+          store(target + (column + i) * Stride + first, square[i]);
+        }
+      };
+      int column = 0;
+      for (; column < vector_columns; column += kLanes<T>) {
+        move_square(column, [&](const char* source) INLINE_LAMBDA {
+          return load_as<T, Element>(source + column * sizeof(Element));
+        });
+      }
+      for (; column < rows.columns; column += kLanes<T>) {
+        move_square(column, [&](const char* source) INLINE_LAMBDA {
+          return gather_as<T, Element>(source + column * rows.stride(), rows.stride(),
+                                       rows.columns - column);
+        });
+      }
+    }
+  });
+}
+
+// Writes finish(source[column * Stride + row ...], row) to rows that are contiguous and of q's
+// type.
+template <int Stride, class T, class Finish>
+NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish) {
+  const auto unpack = [&]<class Element>(Element) {
+    for (int first = 0; first < rows.count; first += kLanes<T>) {
+      const int count = std::min(rows.count - first, kLanes<T>);
+      for (int column = 0; column < rows.columns; column += kLanes<T>) {
+        Vec<T> square[kLanes<T>];
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+          // Adding 0 turns -0, whose sign a hidden value could have set, into 0.
+          square[i] = finish(load(source + (column + i) * Stride + first), first) + T(0);
+        }
+        transpose<T>(square);
+        const Index offset = (rows.first_column + column) * sizeof(Element);
+        if (column + kLanes<T> <= rows.columns) {
+          UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+            if (i < count) store_as<T, Element>(rows.starts[first + i] + offset, square[i]);
+          }
+          continue;
+        }
+        char edge[kLanes<T>][kLanes<T> * sizeof(Element)];
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) store_as<T, Element>(edge[i], square[i]);
+        const std::size_t bytes = std::min(rows.columns - column, kLanes<T>) * sizeof(Element);
+        for (int i = 0; i < count; ++i)
+          std::memcpy(rows.starts[first + i] + offset, edge[i], bytes);
+      }
+    }
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (rows.tensor.type == Type::float16) return unpack(Half());
+    if (rows.tensor.type == Type::bfloat16) return unpack(BFloat());
+  }
+  unpack(T());
+}
+
+}  // namespace attention

@@ -1,0 +1,46 @@
+// Where keys and their values lie: in an array, a windowed cache or pages.
+#pragma once
+
+#include "simd/vectors.hpp"
+#include "sources/tile_ranges.hpp"
+
+namespace attention {
+
+// Some rows of one KV head. A row is one query of one of the heads that share it.
+struct BlockPlace {
+  Index sequence, kv_head, first_row;
+  int rows;
+};
+
+// Keys [begin, begin + count) of a tile, whose rows follow each other at the tensors' strides.
+struct KeyRun {
+  char *k, *v;
+  int begin, count;
+};
+
+// Calls use(run) over `keys`, in order. No run crosses a multiple of `Most`.
+template <int Most = kKeyTile, class Use>
+INLINE void for_each_run(const Call& call, const BlockPlace& place, TileKeys keys, Use use) {
+  const Source& source = call.source;
+  for (int key = keys.begin; key < keys.end;) {
+    Index slab = place.sequence, row = keys.first_key() + key;
+    Index count = std::min(keys.end - key, Most - key % Most);
+    if (source.pages) {
+      const Index page_size = source.k.shape[2];
+      slab = source.pages.get<Index>(source.page_starts.get<Index>(slab) + row / page_size);
+      row %= page_size;
+      count = std::min(count, page_size - row);
+    } else if (row < source.kept) {
+      count = std::min(count, source.kept - row);
+    } else if (row < source.dropped) {
+      row = 0, count = 1;  // dropped, hence hidden, so any row will do
+    } else {
+      row -= source.dropped;
+    }
+    use(KeyRun{source.k.at(slab, place.kv_head, row), source.v.at(slab, place.kv_head, row), key,
+               static_cast<int>(count)});
+    key += static_cast<int>(count);
+  }
+}
+
+}  // namespace attention

@@ -1,0 +1,66 @@
+// Prefetches a run of rows at the pace at which an earlier run is read. Decode is bound by how many
+// cache misses are in flight: a burst overflows the CPU's queue of them, and a pause drains it.
+#pragma once
+
+#include "call.hpp"
+#include "simd/vectors.hpp"
+
+namespace attention {
+
+// Rows of `columns` elements, a whole number of vectors, that start `stride` bytes apart.
+struct EvenRows {
+  const char* first;
+  Index stride;
+  int count, columns;
+};
+
+// Asks for a line in each page of `count` rows. Misses in the TLB overlap when they come together.
+inline void warm_tlb(const char* first_row, Index stride, int count) {
+  constexpr Index kPageBytes = 4096, kMostPages = 128;  // rows that lie far apart would flood it
+  for (Index at = 0; at < std::min(count * stride, kMostPages * kPageBytes); at += kPageBytes) {
+    __builtin_prefetch(first_row + at);
+  }
+}
+
+class RunPrefetch {
+ public:
+  static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128
+
+  // The two halves of the run go side by side, which is faster than one stream or four.
+  RunPrefetch(const char* first_row, const Tensor& tensor)
+      : next_(first_row), apart_(kRows / 2 * tensor.strides[2]), stride_(tensor.strides[2]) {
+    row_bytes_ = tensor.shape[3] * size_of(tensor.type);
+    if (row_bytes_ == stride_) row_bytes_ = stride_ = apart_;
+    row_end_ = first_row + row_bytes_;
+  }
+
+  // Fetches as much as the caller has just read.
+  template <class Element, int Count>
+  INLINE void keep_up() {
+    constexpr int kBytesEach = Count * sizeof(Element) / 2;
+    const char* const other = opaque(next_ + apart_);
+    UNROLL for (int at = 0; at < kBytesEach; at += kPace<Element>) {
+      __builtin_prefetch(next_ + at);
+      __builtin_prefetch(other + at);
+    }
+    next_ = opaque(next_ + kBytesEach);
+    if (next_ >= row_end_) [[unlikely]] {
+      // A row that starts within a line ends in one more.
+      __builtin_prefetch(row_end_ - 1);
+      __builtin_prefetch(row_end_ - 1 + apart_);
+      row_end_ += stride_;
+      next_ = row_end_ - row_bytes_;
+    }
+  }
+
+ private:
+  // Three requests a line: Zen 3 then streams from memory a quarter faster than with one, for about
+  // 5% on a cached K and V. Half types are nearer the arithmetic bound, and gain nothing.
+  template <class Element>
+  static constexpr int kPace = sizeof(Element) == 2 ? kCacheLine : kCacheLine / 3 + 1;
+
+  const char *next_, *row_end_;
+  Index apart_, stride_, row_bytes_;
+};
+
+}  // namespace attention

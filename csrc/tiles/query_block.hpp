@@ -1,0 +1,157 @@
+// The queries of one task, in panels that lie across the vector lanes.
+//
+// The heads that share a KV head are neighbouring rows, so K and V are read once for the group.
+#pragma once
+
+#include <vector>
+
+#include "simd/packing.hpp"
+#include "sources/key_runs.hpp"
+#include "tiles/dropout.hpp"
+#include "tiles/product.hpp"
+
+namespace attention {
+
+// Scratch arrays hold a panel transposed: [key or column][kPanel].
+template <class T>
+constexpr int kPanel = kTileVectors * kLanes<T>;
+
+template <class T>
+using PanelVectors = PackedVectors<T, Fixed<kPanel<T>>>;
+template <class T, Into How>
+using PanelResult = Result<T, How, Fixed<kPanel<T>>>;
+
+// Lanes past the last row repeat it, so they widen no range and need no special case.
+template <class T>
+struct Panel {
+  int rows, vectors;
+  Index batch;
+  Index query[kPanel<T>], head[kPanel<T>];
+  Index start[kPanel<T>], stop[kPanel<T>], position[kPanel<T>];
+  T slope[kPanel<T>];
+  std::uint32_t dropout_start[kPanel<T>], dropout_salt[kPanel<T>];
+  Reach reach;
+
+  Panel() {}  // NOLINT: left uninitialised, since a small call uses few lanes
+
+  int lanes() const { return vectors * kLanes<T>; }
+
+  void find_reach(const Call& call, const ExpiryIndex& expiry) {
+    reach = Reach(expiry, batch, call.bounds.kept, query[0], query[rows - 1]);
+    for (int lane = 0; lane < rows; ++lane) reach.include(start[lane], stop[lane]);
+  }
+};
+
+// A panel's rows of a tensor that is indexed (batch, head, query, ...).
+template <class T>
+class PanelRows {
+ public:
+  PanelRows(const Panel<T>& panel, const Tensor& tensor) : count_(panel.rows), tensor_(tensor) {
+    for (int lane = 0; lane < panel.lanes(); ++lane) {
+      starts_[lane] = tensor.at(panel.batch, panel.head[lane], panel.query[lane]);
+    }
+  }
+
+  Rows columns(Index first, int count) const { return {starts_, count_, tensor_, count, first}; }
+  Rows keys(TileKeys keys) const { return columns(keys.first_key() + keys.begin, keys.count()); }
+  Rows whole() const { return columns(0, static_cast<int>(tensor_.shape[3])); }
+
+ private:
+  char* starts_[kPanel<T>];
+  int count_;
+  const Tensor& tensor_;
+};
+
+template <class T>
+class QueryBlock {
+ public:
+  QueryBlock(const Call& call, const ExpiryIndex& expiry, int most_rows)
+      : call_(call), expiry_(expiry), panels_(ceil_div(most_rows, kPanel<T>)) {}
+
+  int capacity() const { return static_cast<int>(panels_.size()); }
+  int size() const { return size_; }
+  Panel<T>& operator[](int index) { return panels_[index]; }
+  const BlockPlace& place() const { return place_; }
+
+  void move_to(const BlockPlace& place) {
+    place_ = place;
+    size_ = 0;
+    for (int row = 0; row < place.rows; row += panels_[size_++].rows) {
+      Panel<T>& panel = panels_[size_];
+      panel.vectors = next_width(whole_vectors<T>(place.rows - row));
+      panel.rows = std::min(place.rows - row, panel.lanes());
+      describe_lanes(panel, place.first_row + row);
+    }
+  }
+
+  // The first tile from `tile` on that some panel sees, with the keys that any of them needs.
+  TileKeys next_keys(Index tile) const {
+    TileKeys all{kNoTile, kKeyTile, 0};
+    for (int i = 0; i < size_; ++i) all.tile = std::min(all.tile, panels_[i].reach.next_tile(tile));
+    for (int i = 0; i < size_ && all.tile != kNoTile; ++i) {
+      const TileKeys keys = panels_[i].reach.keys_in(all.tile);
+      if (keys.empty()) continue;
+      all.begin = std::min(all.begin, keys.begin);
+      all.end = std::max(all.end, keys.end);
+    }
+    return all;
+  }
+
+ private:
+  void describe_lanes(Panel<T>& panel, Index first_row) const {
+    const Bounds& bounds = call_.bounds;
+    const Index group = call_.group(), keys = call_.source.keys;
+    const Index batch = panel.batch = call_.source.query_starts ? 0 : place_.sequence;
+    Index query = call_.first_query(place_.sequence) + first_row / group,
+          member = first_row % group;
+    for (int lane = 0; lane < panel.lanes(); ++lane) {
+      const Index head = panel.head[lane] = place_.kv_head * group + member;
+      panel.query[lane] = query;
+      panel.start[lane] = std::clamp<Index>(bounds.start(batch, query), 0, keys);
+      panel.stop[lane] = std::clamp<Index>(bounds.stop(batch, query), 0, keys);
+      panel.position[lane] = bounds.position(batch, query);
+      if (call_.alibi) {
+        const bool same_head = lane && head == panel.head[lane - 1];
+        panel.slope[lane] =
+            same_head ? panel.slope[lane - 1] : scalar_at<T>(call_.alibi, batch, head);
+      }
+      if (call_.dropout) {
+        const DropoutStream stream(call_.seed, place_.sequence, head, panel.position[lane]);
+        panel.dropout_start[lane] = stream.start;
+        panel.dropout_salt[lane] = stream.salt;
+      }
+      if (lane + 1 < panel.rows && ++member == group) member = 0, ++query;
+    }
+    panel.find_reach(call_, expiry_);
+  }
+
+  const Call& call_;
+  const ExpiryIndex& expiry_;
+  std::vector<Panel<T>> panels_;
+  BlockPlace place_{};
+  int size_ = 0;
+};
+
+// One transposed array of `columns` for each panel of a block.
+template <class T>
+class PanelArrays {
+ public:
+  PanelArrays(int panels, int columns)
+      : each_(padded<T>(columns) * kPanel<T>), data_(Index{panels} * each_) {}
+
+  T* operator[](int panel) const { return data_.get() + Index{panel} * each_; }
+  int each() const { return each_; }
+
+ private:
+  int each_;
+  Buffer<T> data_;
+};
+
+// Writes q, with the scale folded in.
+template <class T>
+void pack_queries(const Call& call, const Panel<T>& panel, T* target) {
+  pack_transposed<kPanel<T>>(PanelRows<T>(panel, call.q).whole(), target,
+                             static_cast<T>(call.scale));
+}
+
+}  // namespace attention

@@ -1,0 +1,87 @@
+// The scores of a few rows against one key tile, with the keys across the lanes. A ScoreTile would
+// leave most lanes empty, and take the room in L1 that K and V need.
+#pragma once
+
+#include "sources/run_prefetch.hpp"
+#include "tiles/score_tile.hpp"
+
+namespace attention {
+
+template <class T>
+class alignas(kCacheLine) ScoreRows {
+ public:
+  static constexpr int kMostRows = std::min(kLanes<T>, 8);
+  static constexpr int kStride = kKeyTile + 2 * kLanes<T>;  // the last keys' vectors may overrun
+
+  ScoreRows() { fill(cells_, kMostRows * kStride, T(0)); }
+
+  T* at(int row, int key) { return cells_ + row * kStride + key; }
+
+  void move_to(int rows, TileKeys keys) {
+    rows_ = rows;
+    keys_ = keys;
+  }
+
+  NOINLINE void copy_to(Tile<T>& tile) {
+    for (int key = keys_.begin; key < keys_.end; key += kLanes<T>) {
+      Vec<T> square[kLanes<T>];
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(at(std::min(i, rows_ - 1), key));
+      transpose<T>(square);
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) store(tile.at(key + i), square[i]);
+    }
+  }
+
+  NOINLINE void copy_from(Tile<T>& tile) {
+    for (int key = keys_.begin; key < keys_.end; key += kLanes<T>) {
+      Vec<T> square[kLanes<T>];
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(tile.at(key + i));
+      transpose<T>(square);
+      UNROLL for (int i = 0; i < kMostRows; ++i) store(at(i, key), square[i]);
+    }
+  }
+
+  // ScoreTile::update_softmax, bit for bit. `ahead` keeps the memory busy meanwhile.
+  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale, RunPrefetch ahead) {
+    const int begin = keys_.begin / kKeysAtOnce * kKeysAtOnce;
+    const int end = static_cast<int>(ceil_div(keys_.end, kKeysAtOnce)) * kKeysAtOnce;
+    Vec<T> maxima[kLanes<T>] = {};
+    for (int row = 0; row < rows_; ++row) {
+      std::fill(at(row, begin), at(row, keys_.begin), -kInfinity<T>);
+      std::fill(at(row, keys_.end), at(row, end), -kInfinity<T>);
+      maxima[row] = column_max<kLanes<T>>(at(row, begin), at(row, end), splat(row_max[row]));
+    }
+    transpose<T>(maxima);
+    Vec<T> new_max = maxima[0];
+    UNROLL for (int i = 1; i < kLanes<T>; ++i) new_max = max(new_max, maxima[i]);
+    store(rescale, exp<T>(load(row_max) - new_max));
+    store(row_max, new_max);
+
+    T sums[kLanes<T>] = {};
+    for (int row = 0; row < rows_; ++row)
+      sums[row] = exp_and_sum(at(row, begin), at(row, end), row_max[row], ahead);
+    store(row_sum, fma(load(row_sum), load(rescale), load(sums)));
+  }
+
+ private:
+  static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
+
+  static INLINE T exp_and_sum(T* scores, const T* end, T shift, RunPrefetch& ahead) {
+    T sum = 0;
+    for (; scores < end; scores += kKeysAtOnce) {
+      ahead.keep_up<T, 2 * kKeysAtOnce>();
+      Batch<T> x;
+      UNROLL for (int i = 0; i < kBatch; ++i) x[i] = load(scores + i * kLanes<T>);
+      exp_in_place<T>(x, splat(shift));
+      UNROLL for (int i = 0; i < kBatch; ++i) store(scores + i * kLanes<T>, x[i]);
+      const Vec<T> batches = pair_sums<T>(pair_sums<T>(x[0], x[1]), pair_sums<T>(x[2], x[3]));
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) sum += batches[i];
+    }
+    return sum;
+  }
+
+  T cells_[kMostRows * kStride];
+  int rows_ = 0;
+  TileKeys keys_;
+};
+
+}  // namespace attention

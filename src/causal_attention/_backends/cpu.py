@@ -1,0 +1,82 @@
+"""The CPU back end: picks a build of the kernel, and hands it the caller's own memory."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._arrays import Array
+from .._call import Gradients, Plan, Source
+from .._threads import inherits_openmp
+
+Share = Callable[[Any], Any]  # makes a DLPack capsule of an array that is not NumPy's
+
+_INHERITS_OPENMP = inherits_openmp()  # asked before the kernel loads it too
+_kernel_baseline = importlib.import_module("causal_attention._kernel_baseline")
+
+
+def runnable_builds() -> list[str]:
+    """The instruction sets that this CPU runs, slowest first."""
+    return list(_kernel_baseline.runnable_builds())
+
+
+def load_build(name: str) -> ModuleType:
+    lowest = runnable_builds()[0]  # NEON is Arm's baseline
+    return importlib.import_module(
+        f"causal_attention._kernel_{'baseline' if name == lowest else name}"
+    )
+
+
+def _choose_build() -> str:
+    builds = runnable_builds()
+    name = os.environ.get("CAUSAL_ATTENTION_ISA", "").lower() or builds[-1]
+    if name not in builds:
+        raise ValueError(
+            f"CAUSAL_ATTENTION_ISA is {name!r}; expected one that this CPU runs: "
+            + ", ".join(builds)
+        )
+    return name
+
+
+INSTRUCTION_SET = _choose_build()
+kernel = load_build(INSTRUCTION_SET)
+if _INHERITS_OPENMP:
+    _kernel_baseline.avoid_openmp()
+    kernel.avoid_openmp()
+THREADED: bool = kernel.threaded
+if not THREADED:
+    warnings.warn(
+        "causal-attention was built without OpenMP, so it runs on one thread",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _refuse(value: object) -> None:
+    raise TypeError(f"the kernel was given a {type(value).__name__}; expected a NumPy array")
+
+
+def forward(
+    plan: Plan,
+    q: Array,
+    source: Source,
+    results: tuple[Any, ...],
+    threads: int,
+    share: Share = _refuse,
+) -> None:
+    kernel.forward(plan, plan.bounds(), q, source, results, threads, share)
+
+
+def backward(
+    plan: Plan,
+    q: Array,
+    source: Source,
+    saved: tuple[Any, ...],
+    incoming: tuple[Any, ...],
+    gradients: Gradients,
+    threads: int,
+    share: Share = _refuse,
+) -> None:
+    kernel.backward(plan, plan.bounds(), q, source, saved, incoming, gradients, threads, share)

@@ -1,0 +1,74 @@
+"""The values that make up a call, from the door (`_plan/`) down to the back ends."""
+
+from typing import Any, NamedTuple
+
+from ._arrays import Array
+from ._masks import Bounds, lower
+
+MAX_DIM = 1024
+
+
+class Options(NamedTuple):
+    """Every option of `attention`, as given. The comments say what `make_plan` turns it into."""
+
+    mask: Any = None  # a Mask
+    scale: Any = None  # a float; under a tracer it may be an array, or stay None
+    softcap: Any = None  # a float; 0 is off
+    alibi: Any = None  # (batch or 1, heads), of q's framework as the next two are
+    sinks: Any = None  # (heads,)
+    bias: Any = None  # 4-D; axes of length 1 broadcast
+    dropout: Any = 0.0  # a float
+    seed: Any = None  # below 2**64, or an array that holds it
+
+
+# The frameworks carry options across a tracer by kind, so they need not know each one.
+NUMBER_OPTIONS = ("scale", "softcap", "dropout")
+ARRAY_OPTIONS = ("sinks", "alibi", "bias")
+
+
+class Plan(NamedTuple):
+    """A checked call. It serves any q, k and v of the same shapes and types."""
+
+    options: Options
+    queries: int
+    keys: int
+    rank: int = 4  # of the caller's arrays; the back ends always see four axes
+    weights_only: bool = False  # V is the identity, and is passed with width 0
+
+    def bounds(self) -> Bounds:
+        return lower(self.options.mask, self.queries, self.keys)
+
+    def with_options(self, **changes: Any) -> "Plan":
+        return self._replace(options=self.options._replace(**changes))
+
+
+class Placement(NamedTuple):
+    """Where keys lie in a cache, when key j is not simply row j of K and V.
+
+    Masks, ALiBi and the order of summation all go by j, so eviction and paging change no bit.
+    """
+
+    keys: int  # how many the mask speaks of
+    kept: int = 0  # keys below this lie in their own row...
+    dropped: int = 0  # ...and later ones this many rows earlier. The mask must hide the dropped.
+    # int64: every sequence's pages, end to end. K and V are then (pages, KV heads, page size, dim).
+    pages: Any = None
+    page_starts: Any = None  # int64 (sequences + 1,), into `pages`
+    # int64 (sequences + 1,). q is then (1, heads, all queries, dim), sequence after sequence.
+    query_starts: Any = None
+
+
+class Source(NamedTuple):
+    """K and V, as the back ends read them. Each names its own element type."""
+
+    k: Array
+    v: Array
+    placement: Placement | None = None
+
+
+class Gradients(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    sinks: Array = None
+    bias: Array = None

@@ -1,1 +1,0 @@
-"""Translations of other libraries' calls into a `Problem` on PyTorch tensors."""

@@ -1,0 +1,104 @@
+"""Allocates results for concrete tensors and sends them to the back end for their device."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ... import _threads
+from ..._backends import cpu
+from ..._call import Gradients, Plan, Source
+
+BACKEND = os.environ.get("CAUSAL_ATTENTION_BACKEND", "").lower()
+if BACKEND not in ("", "triton"):
+    raise ValueError(f"CAUSAL_ATTENTION_BACKEND is {BACKEND!r}; expected 'triton' or nothing")
+
+
+def sum_type(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def empty_like_q(q: Tensor, width: int) -> Tensor:
+    """Token-major if q is, as models keep it, so that their transpose back copies nothing."""
+    batch, heads, queries, _ = q.shape
+    if heads > 1 and queries > 1 and q.stride(1) < q.stride(2):
+        strides = (queries * heads * width, width, heads * width, 1)
+        return q.new_empty_strided((batch, heads, queries, width), strides)
+    return q.new_empty(batch, heads, queries, width)
+
+
+def forward(
+    plan: Plan, q: Tensor, source: Source, want_lse: bool, want_stats: bool
+) -> tuple[Tensor, Any, Any]:
+    """Returns (out, lse or None, stats or None)."""
+    results = (
+        empty_like_q(q, plan.keys if plan.weights_only else source.v.shape[3]),
+        q.new_empty(q.shape[:3], dtype=sum_type(q)) if want_lse else None,
+        q.new_empty((*q.shape[:3], 2), dtype=sum_type(q)) if want_stats else None,
+    )
+    if plan.options.dropout:
+        plan = _with_plain_seed(plan)
+    if uses_triton(q):
+        from ..._backends import triton
+
+        triton.forward(plan, q, source, results)
+    else:
+        cpu.forward(plan, q, source, results, _thread_count(), _share)
+    return results
+
+
+def backward(
+    plan: Plan,
+    q: Tensor,
+    source: Source,
+    saved: tuple[Tensor, ...],
+    incoming: tuple[Tensor, ...],
+    learns_bias: bool = False,
+) -> Gradients:
+    """All but q's are in the sum type."""
+    wide, options = sum_type(q), plan.options
+    found = Gradients(
+        empty_like_q(q, q.shape[3]),
+        q.new_empty(source.k.shape, dtype=wide),
+        q.new_empty(source.v.shape, dtype=wide),
+        None if options.sinks is None else q.new_empty(q.shape[:3], dtype=wide),
+        q.new_zeros(options.bias.shape, dtype=wide) if learns_bias else None,
+    )
+    if options.dropout:
+        plan = _with_plain_seed(plan)
+    if uses_triton(q):
+        from ..._backends import triton
+
+        triton.backward(plan, q, source, saved, incoming, found)
+    else:
+        cpu.backward(plan, q, source, saved, incoming, found, _thread_count(), _share)
+    return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
+
+
+def in_own_types(found: Gradients, plan: Plan, source: Source) -> Gradients:
+    inputs = (found.q, source.k, source.v, plan.options.sinks, plan.options.bias)
+    return Gradients(
+        *(g if g is None else g.to(x.dtype) for g, x in zip(found, inputs, strict=True))
+    )
+
+
+def uses_triton(q: Tensor) -> bool:
+    if q.is_cpu:
+        return BACKEND == "triton"
+    if q.is_cuda:
+        return True
+    raise ValueError(f"q is on {q.device}; expected a CPU or CUDA tensor")
+
+
+def _thread_count() -> int:
+    return _threads.chosen_or(torch.get_num_threads())
+
+
+def _share(tensor: Tensor) -> Any:
+    return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
+def _with_plain_seed(plan: Plan) -> Plan:
+    return plan.with_options(seed=int(plan.options.seed) % 2**64)

@@ -1,1 +1,0 @@
-"""The two functions that transformers calls: one per forward pass, one per layer."""

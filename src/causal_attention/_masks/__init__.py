@@ -1,0 +1,62 @@
+"""Masks. Only this folder knows what one holds; the rest of the package uses the names below.
+
+tensors.py      PyTorch's dense masks, as a `Mask`
+derived.py      masks made from other masks
+mask.py         `Mask` and its makers
+bounds.py       the lowering to the one form that kernels know
+sequences.py    packed sequences
+pattern.py      what a mask was asked for, checked
+drawing.py      its picture in a notebook
+"""
+
+from .bounds import Bounds, as_arrays
+from .derived import (
+    fingerprint,
+    goes_by_position,
+    part_of,
+    placed,
+    window_of,
+    with_padding,
+    within_sequences,
+    within_window,
+)
+from .mask import (
+    EVERY_KEY,
+    PLAIN_CAUSAL,
+    TOP_LEFT_CAUSAL,
+    Mask,
+    bidirectional,
+    causal,
+    check_fit,
+    from_operands,
+    lower,
+    to_operands,
+)
+from .pattern import ARRAYS, SIZES
+from .sequences import read_edges
+
+__all__ = [
+    "ARRAYS",
+    "EVERY_KEY",
+    "PLAIN_CAUSAL",
+    "SIZES",
+    "TOP_LEFT_CAUSAL",
+    "Bounds",
+    "Mask",
+    "as_arrays",
+    "bidirectional",
+    "causal",
+    "check_fit",
+    "fingerprint",
+    "from_operands",
+    "goes_by_position",
+    "lower",
+    "part_of",
+    "placed",
+    "read_edges",
+    "to_operands",
+    "window_of",
+    "with_padding",
+    "within_sequences",
+    "within_window",
+]

@@ -1,0 +1,97 @@
+"""Masks made from other masks, for the caches, the adapters and the ring."""
+
+from typing import Any
+
+import numpy as np
+
+from .bounds import Bounds
+from .mask import Mask, build_mask, lower, with_values
+from .pattern import Pattern
+
+
+def with_padding(mask: Mask, valid: Any) -> Mask:
+    return mask if valid is None else build_mask(mask._pattern._replace(valid=valid))
+
+
+def window_of(mask: Mask) -> tuple[int, int]:
+    """The window, or 0, and how many first keys outlast it."""
+    pattern = mask._pattern
+    return pattern.window, pattern.keep_first if pattern.window else 0
+
+
+def within_window(mask: Mask, limit: Mask) -> Mask:
+    """`mask`, made to see nothing that a cache with the window of `limit` lets go."""
+    pattern, (window, kept) = mask._pattern, window_of(limit)
+    if pattern.start is not None or pattern.offset is not None or pattern.prefix is not None:
+        raise ValueError(
+            f"mask is {mask!r}; a cache with a window expects no offset, prefix or bounds"
+        )
+    if pattern.window and (pattern.window > window or pattern.keep_first > kept):
+        raise ValueError(f"mask is {mask!r}; expected it within the cache's {limit!r}")
+    if pattern.window:
+        return mask
+    if kept and (pattern.chunk or pattern.documents is not None):
+        raise ValueError(f"mask is {mask!r}; keep_first with chunk or documents is undefined")
+    return Mask(pattern._replace(window=window, keep_first=kept))
+
+
+def goes_by_position(mask: Mask) -> bool:
+    """Whether a query's position alone says what it sees, as `placed` needs."""
+    pattern = mask._pattern
+    return pattern.offset is None and pattern._replace(chunk=0).is_banded()
+
+
+def placed(mask: Mask, positions: np.ndarray, first_key: Any, end_key: Any) -> Mask:
+    """For queries at `positions` (batch or 1, queries), each kept to its own range of keys."""
+    pattern = mask._pattern._replace(positions=positions)
+    start, stop, _, kept, _ = lower(Mask(pattern), positions.shape[1], 0)
+    start, stop = (np.clip(bound, first_key, end_key) for bound in (start, stop))
+    return Mask(Pattern(keep_first=kept, start=start, stop=stop, positions=positions))
+
+
+def within_sequences(
+    mask: Mask, query_edges: Any, key_edges: Any, aligned: bool, chunk: int = 0
+) -> Mask:
+    """Keeps each query to its own packed sequence.
+
+    `aligned` moves a banded mask so that the last query of each sequence stands on its last key.
+    `chunk` says that `mask` is the bounds of causal blocks, which then restart in each sequence.
+    """
+    pattern = mask._pattern
+    if chunk:
+        pattern = pattern._replace(chunk=chunk, start=0, positions=pattern.stop - 1)
+    return build_mask(
+        pattern._replace(query_edges=query_edges, key_edges=key_edges, aligned=int(aligned))
+    )
+
+
+def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
+    """The same visibility and distances, counted from the first of `queries` and of `keys`."""
+
+    def local(indices: Any, span: slice) -> Any:
+        return np.clip(indices - span.start, 0, span.stop - span.start)
+
+    start, stop, position, kept, expiry = bounds
+    kept = int(local(kept, keys))
+    if isinstance(start, int):
+        offset = position + queries.start - keys.start
+        return Mask(Pattern(position - start + 1, kept, offset=offset, ahead=stop - position - 1))
+    pattern = Pattern(
+        keep_first=kept,
+        start=local(start[:, queries], keys),
+        stop=local(stop[:, queries], keys),
+        positions=position[:, queries] - keys.start,
+        expiry=None if expiry is None else local(expiry[:, keys], queries),
+    )
+    return Mask(pattern)
+
+
+def fingerprint(mask: Mask) -> str:
+    """Text that is equal in two processes just when their masks were made alike."""
+    import hashlib  # slow to load, and only the ring comes here
+
+    pattern, digest = with_values(mask._pattern), hashlib.blake2b(digest_size=8)
+    for value in pattern:
+        array = np.asarray(np.nan if value is None else value)
+        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return f"{Mask(pattern)!r} (checksum {digest.hexdigest()})"

@@ -1,0 +1,3 @@
+"""What pickles look for in `causal_attention._cache`."""
+
+from causal_attention._caches import KVCache as KVCache

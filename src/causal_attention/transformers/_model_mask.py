@@ -1,0 +1,106 @@
+"""What travels through a model in place of a 4-D attention mask."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._masks import Mask
+from .._plan import Plan
+from .._torch_internals import tree_map_only
+
+
+class ModelMask:
+    """A `Mask` for every layer of one forward pass.
+
+    It is not a tensor, because models that slice masks would misread a compact one. Code that
+    does treat it as a tensor gets eager attention's additive mask, and a warning.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        mask: Mask,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        bias: Tensor | None = None,
+        any_length: bool = False,
+        chunk: int = 0,
+    ) -> None:
+        self.mask = mask
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.bias = bias  # for what the mask cannot say
+        self.any_length = any_length  # whether it holds for other lengths than its shape's
+        self.chunk = chunk  # the block size, if this is the plain chunked causal mask
+        # The last layer's cu_seq_lens tensors, and the mask that they led to.
+        self.packed: tuple[Any, Any, Mask] | None = None
+        # The last layer's plan, and all that it depended on. The next layer's is usually the same.
+        self.planned: tuple[tuple[Any, ...], Plan] | None = None
+        self._additive: Tensor | None = None
+
+    def fits(self, queries: int, keys: int) -> bool:
+        return self.any_length or (self.shape[2] == queries and self.shape[3] == keys)
+
+    def visible(self) -> Tensor:
+        """Booleans (batch, 1, queries, keys)."""
+        visible = torch.tensor(self.mask.to_dense(*self.shape[2:]), device=self.device)[:, None]
+        return (visible if self.bias is None else visible & (self.bias == 0)).expand(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, axis: int | None = None) -> Any:
+        return torch.Size(self.shape) if axis is None else self.shape[axis]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Bounds live on the host and have no type, so they go anywhere as they are."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if not like.is_floating_point():
+            return self._as_tensor().to(*args, **kwargs)
+        bias = None if self.bias is None else self.bias.to(like.device)
+        return ModelMask(
+            self.mask, self.shape, like.dtype, like.device, bias, self.any_length, self.chunk
+        )
+
+    def _as_tensor(self) -> Tensor:
+        if self._additive is None:
+            warnings.warn(
+                "this model computes with its attention mask, so causal_attention builds it in "
+                "full. If the model also has attention code of its own, the kernel is not used",
+                stacklevel=3,
+            )
+            hidden = torch.full(
+                self.shape, torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device
+            )
+            self._additive = hidden.masked_fill_(self.visible(), 0)
+        return self._additive
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self._as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls._as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _forward_to_tensor(operator: str) -> None:
+    def method(self: ModelMask, *operands: Any) -> Any:
+        return getattr(self._as_tensor(), operator)(*operands)
+
+    setattr(ModelMask, operator, method)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+for _name in "getitem eq ne lt le gt ge neg add radd sub rsub mul rmul truediv".split():  # noqa: SIM905
+    _forward_to_tensor(f"__{_name}__")

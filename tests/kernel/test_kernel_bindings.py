@@ -1,0 +1,96 @@
+"""No mistake in Python may make the kernel reach out of bounds."""
+
+import numpy as np
+import pytest
+from support import random_inputs
+
+from causal_attention._backends import cpu
+from causal_attention._plan import Gradients, Options, Placement, Source, make_plan
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def integers(*values):
+    return np.array(values, np.int64)
+
+
+def call(pass_name, **changes):
+    """A sound call of 4 queries on 6 keys, but for `changes`."""
+    q, k, v = random_inputs(0, 4, 6, group=2)
+    plan = make_plan(q, k, v, Options())
+    parts = {
+        **plan.options._asdict(), **plan.bounds()._asdict(), "q": q, "k": k, "v": v,
+        "placement": None, "out": zeros(1, 2, 4, 8), "lse": None, "stats": zeros(1, 2, 4, 2),
+        "grad_out": q, "grad_lse": None, "grad_q": q.copy(), "grad_k": k.copy(),
+        "grad_v": v.copy(), "grad_sinks": None, "grad_bias": None, **changes,
+    }  # fmt: skip
+
+    def pick(*names):
+        return tuple(parts[name] for name in names)
+
+    bounds = type(plan.bounds())(*pick(*plan.bounds()._fields))
+    plan = plan._replace(options=Options(*pick(*Options._fields)))
+    first = plan, bounds, parts["q"], Source(*pick("k", "v", "placement"))
+    if pass_name == "forward":
+        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, cpu._refuse)
+    gradients = pick(*(f"grad_{name}" for name in Gradients._fields))
+    rest = pick("out", "stats"), pick("grad_out", "grad_lse"), gradients
+    return cpu.kernel.backward(*first, *rest, 2, cpu._refuse)
+
+
+INPUTS = [
+    {"q": zeros(2, 4, 8)},
+    {"q": zeros(1, 2, 4, 8, dtype=np.int32)},
+    {"q": zeros(1, 2, 4, 8, dtype=">f4")},
+    {"k": zeros(1, 1, 6, 8, dtype=np.uint16)},
+    {"k": zeros(1, 1, 6, 8, dtype=np.int64)},
+    {"k": zeros(1, 1, 6, 7)},
+    {"k": zeros(1, 0, 6, 8), "v": zeros(1, 0, 6, 8)},
+    {"k": zeros(0, 1, 6, 8), "v": zeros(0, 1, 6, 8)},
+    {"k": [[1.0]]},
+    {"v": zeros(1, 1, 5, 8)},
+    {"v": None},
+    {"start": zeros(1, 4, dtype=np.int32)},
+    {"stop": zeros(1, 3, dtype=np.int64)},
+    {"position": zeros(2, 4, dtype=np.int64)},
+    {"expiry": zeros(1, 5, dtype=np.int64)},
+    {"alibi": zeros(1, 3)},
+    {"sinks": zeros(1)},
+    {"bias": zeros(1, 1, 4, 5)},
+    {"out": zeros(1, 2, 3, 8)},
+    {"stats": zeros(1, 2, 4, 2, dtype=np.float16)},
+    {"placement": Placement(7)},
+    {"placement": Placement(9, 7, 5)},
+    {"placement": Placement(6, pages=integers(1), page_starts=integers(0, 1))},
+    {"placement": Placement(7, pages=integers(0), page_starts=integers(0, 1)), "stop": 4},
+    {"placement": Placement(6, pages=integers(0), page_starts=integers(0, 2))},
+    {"placement": Placement(6, pages=integers(0))},
+    {"placement": Placement(6, query_starts=integers(0, 5))},
+    {"placement": Placement(6, query_starts=integers(0, 2, 4))},
+]
+FORWARD = [
+    {"out": zeros(1, 2, 4, 8, dtype=np.float16)},
+    {"out": zeros(1, 2, 8, 4).mT},
+    {"out": np.broadcast_to(zeros(8), (1, 2, 4, 8))},
+    {"lse": zeros(1, 2, 3)},
+]
+BACKWARD = [
+    {"grad_out": zeros(1, 2, 4, 7)},
+    {"grad_lse": zeros(1, 2, 4, dtype=np.float16)},
+    {"grad_k": zeros(1, 1, 5, 8)},
+    {"grad_v": zeros(1, 1, 12, 8)[:, :, ::2]},
+    {"sinks": zeros(2)},
+    {"bias": zeros(1, 1, 4, 6), "grad_bias": zeros(1, 1, 4, 5)},
+]
+
+
+@pytest.mark.parametrize(
+    ("pass_name", "mistakes"), [("forward", INPUTS + FORWARD), ("backward", INPUTS + BACKWARD)]
+)
+def test_an_array_that_does_not_match_the_call_is_refused(pass_name, mistakes):
+    call(pass_name)
+    for changes in mistakes:
+        with pytest.raises((TypeError, ValueError), match=r"kernel|read-only"):
+            call(pass_name, **changes)
