@@ -7,4 +7,3 @@ MAX_DECIMALS = 17
 MAX_PLOT_TOKENS = 2048  # more cells than a picture has pixels
 MAX_PLOT_MAPS = 64
 MAX_PLOT_WEIGHTS = 2**25
-MAX_DIAGNOSED_WEIGHTS = 2**22  # each mistake is computed densely

@@ -1,6 +1,10 @@
-"""Errors and warnings: one line each, in which the user's own text stays plain text."""
+"""Errors and warnings: one line each on standard error."""
 
+import os
 import sys
+from typing import TextIO
+
+from ..learn.words import printable
 
 PROGRAM = "causal-attention"
 
@@ -10,28 +14,15 @@ class CommandError(Exception):
 
 
 def report(kind: str, message: str) -> None:
+    """A message that cannot be written is lost, and changes neither the result nor the status."""
     if sys.stderr is not None:
-        print(f"{PROGRAM}: {kind}: {printable(message)}", file=sys.stderr)
+        try:
+            print(f"{PROGRAM}: {kind}: {printable(message)}", file=sys.stderr, flush=True)
+        except OSError:
+            discard_unwritten(sys.stderr)
 
 
-def printable(text: str) -> str:
-    """Spells out line breaks, terminal escapes and invisible characters."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."
-
-
-def quoted(text: str) -> str:
-    return f"'{shortened(text, 40)}'"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def compact(number: float) -> str:
-    """A number as people type it: -1e9, not -1e+09."""
-    digits, _, exponent = f"{number:g}".partition("e")
-    return f"{digits}e{int(exponent)}" if exponent else digits
+def discard_unwritten(stream: TextIO) -> None:
+    """Otherwise Python tries again at exit, and ends with a traceback and a status of its own."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -3,45 +3,29 @@
 import math
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from .._api import attention
 from .._mask import causal
-from .exercise import LEAK, Exercise
-from .messages import CommandError
+from ..learn.exercise import LEAK, Exercise, head_name
+from ..learn.words import compact
+from .messages import CommandError, report
 
-_MAX_SCORE = sys.float_info.max / 4  # leaves room to subtract two scores
 _LONG_RUN = 10**10  # multiply-adds: about where a person starts to wait
 _PROGRESS_STEPS = 100
 _LEAST_CHUNK = 256  # queries; fewer would leave threads idle
 
 
-class Solution(NamedTuple):
-    output: np.ndarray
-    leaks: np.ndarray  # booleans (..., queries): the rows that hidden keys have changed
-
-
-def solve(exercise: Exercise) -> Solution:
+def solve(exercise: Exercise) -> np.ndarray:
     with np.errstate(all="ignore"):
-        _check_scores_fit(exercise)
         output, lse = _attend(exercise)
         leaks = _add_hidden_keys(exercise, output, lse)
     if not np.isfinite(output).all():
         raise CommandError("the numbers overflow float64 on the way to the output; scale them down")
-    return Solution(output, leaks)
-
-
-def _check_scores_fit(exercise: Exercise) -> None:
-    """Bounds the scores beforehand: a sum that overflows to -inf would pass for a weight of 0."""
-    leading = tuple(range(exercise.q.ndim - 1))
-    q, k = (np.maximum(x.max(leading), -x.min(leading)) for x in (exercise.q, exercise.k))
-    if not (q * k).sum() * max(abs(exercise.scale), 1) <= _MAX_SCORE:
-        raise CommandError(
-            f"Q reaches {q.max():.3g} and K {k.max():.3g}, so at a scale of {exercise.scale:.3g} "
-            f"the scores can overflow float64; expected scores within {_MAX_SCORE:.0e}"
-        )
+    if leaks.any():
+        report("warning", _describe_leaks(exercise, leaks))
+    return output
 
 
 def _attend(exercise: Exercise) -> tuple[np.ndarray, np.ndarray]:
@@ -106,3 +90,15 @@ def _mean_outside(v: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndar
     before = np.concatenate([zero, v.cumsum(axis=0)])
     after = np.concatenate([v[::-1].cumsum(axis=0)[::-1], zero])
     return np.asarray((before[start] + after[stop]) / (len(v) - (stop - start))[:, None])
+
+
+def _describe_leaks(exercise: Exercise, leaks: np.ndarray) -> str:
+    *head, row = map(int, np.unravel_index(leaks.argmax(), leaks.shape))
+    where = f"row {row + 1}" + (f" of {head_name(tuple(head))}" if head else "")
+    if others := int(leaks.sum()) - 1:
+        where += f" and {others:,} more"
+    source = "the future" if exercise.window is None else "the future or keys outside the window"
+    return (
+        f"{source} leaked into {where}, where no visible score is far above the mask value, "
+        f"{compact(exercise.mask_value)}; --mask-value=-inf is exact"
+    )

@@ -1,33 +1,31 @@
 """The one grammar for text, which turns it into labels and rows of numbers.
 
     text    = title lines, then labels and rows
-    label   = Q, K or V, followed by ":" or "=" or alone on its line
+    label   = a matrix's name, followed by ":" or "=" or alone on its line
     row     = numbers up to the end of the line or, within brackets, up to the "]"
     ignored = "#" comments, Markdown fences, and "array(" or "tensor(" with its keywords and ")"
 
-Each character is looked at a fixed number of times, and only one row is held at once.
+Each character is looked at a fixed number of times, and only one row or block is held at once.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from ...learn.words import counted, quoted, shortened
+from ..messages import CommandError
+from .blocks import read_block
 from .cells import CellError, check_length, is_number, split_cells, to_numbers
-from .messages import CommandError, counted, quoted, shortened
 
 _MAX_DEPTH = 4  # (batch, heads, tokens, dim)
 
-_LABEL = r"\b(?:[qkv]\s*=\s*){0,2}[qkv]\s*[:=]"
+DIRECT_NAME, PROJECTED_NAME = "[qkv]", "(?:x|w_?[qkv])"
+
 _CALL = r"\b(?:(?:np|numpy|jnp|torch)\.)?(?:array|tensor)\("
 _KEYWORD = r"\b(?:dtype|device|requires_grad|grad_fn) ?= ?[^\s,()\[\]]+"
-_MARK = re.compile(
-    rf"(?P<open>\[)|(?P<close>\])|(?P<label>{_LABEL})|(?P<call>{_CALL})|(?P<end>\))"
-    rf"|(?P<keyword>{_KEYWORD})",
-    re.IGNORECASE,
-)
 _MAY_HOLD_MARK = re.compile(r"[\[\]():=]")
-_LONE_LABEL = re.compile(r"[\s,;]*([qkv])[\s,;]*", re.IGNORECASE)
-_STARTS_DATA = re.compile(rf"[\s,;]*(?:{_LABEL}|{_CALL}|\[\s*(?:[-+.0-9\[]|nan|$))", re.IGNORECASE)
 _BLANK = re.compile(r"[\s,;]*(?:```\w*[\s,;]*)?")
 _WORD = re.compile(r"[^\s,;\[\]]+")
 _LINE = re.compile(r"([^\r\n#]*)[^\r\n]*(?:\r\n?|\n|\Z)")
@@ -36,7 +34,7 @@ _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", '"': " "}
 
 class Label(NamedTuple):
     line: int
-    names: str  # "Q", or "QKV" for `Q = K = V =`
+    names: list[str]  # several for `Q = K = V =`
 
 
 class Row(NamedTuple):
@@ -48,9 +46,28 @@ class Row(NamedTuple):
 
 
 class RowReader:
-    """Iterates over labels and rows. Between two of them, the caller says what comes next."""
+    """Iterates over labels and rows. Between two of them, the caller says what comes next.
 
-    def __init__(self, text: str, finite: bool = True) -> None:
+    Runs of plain rows of the expected width are first offered to `take_block`, as one matrix. If
+    it declines, they come one by one, so that an error can name its line.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        finite: bool = True,
+        name: str = DIRECT_NAME,
+        take_block: Callable[[np.ndarray], bool] | None = None,
+    ) -> None:
+        label = rf"\b(?:{name}\s*=\s*){{0,3}}{name}\s*[:=]"
+        # Patterns that plain rows never need are left for `re` to compile on first use.
+        self._mark = (
+            rf"(?i)(?P<open>\[)|(?P<close>\])|(?P<label>{label})|(?P<call>{_CALL})|(?P<end>\))"
+            rf"|(?P<keyword>{_KEYWORD})"
+        )
+        self._starts_data = rf"(?i)[\s,;]*(?:{label}|{_CALL}|\[\s*(?:[-+.0-9\[]|nan|$))"
+        self._lone_label = re.compile(rf"(?i)[\s,;]*({name})[\s,;]*")
+        self._take_block = take_block
         self.subject = "the row"  # how errors name the next row
         self.width: int | None = None  # its expected length, which settles what commas mean
         self.title: tuple[int, str] | None = None  # the last line skipped as a title
@@ -68,16 +85,15 @@ class RowReader:
 
     def __iter__(self) -> Iterator[Label | Row]:
         started = False
-        for number, match in enumerate(_LINE.finditer(self._text), 1):
-            line = match[1]
+        for number, line in self._lines():
             for spelling, plain in _SPELLINGS.items():
                 line = line.replace(spelling, plain)
             if _BLANK.fullmatch(line):
                 continue
             self.line = number
-            if lone := _LONE_LABEL.fullmatch(line):
+            if lone := self._lone_label.fullmatch(line):
                 line = lone[1] + ":"
-            if not started and _is_title(line):
+            if not started and self._is_title(line):
                 self.title = number, shortened(line.strip(), 100)
                 continue
             started = True
@@ -90,9 +106,30 @@ class RowReader:
     def error(self, message: str, line: int | None = None) -> CommandError:
         return CommandError(f"line {line or self.line}: {message}")
 
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered lines less their comments, and less the blocks that were taken."""
+        number = position = tried_until = 0
+        while position < len(self._text):
+            is_due = position >= tried_until and self.line and not self._opened
+            if self._take_block and is_due and self.width:
+                block = read_block(self._text, position, self.width)
+                tried_until = block.end
+                if block.numbers is not None and self._take_block(block.numbers):
+                    position = block.end
+                    number = self.line = number + block.lines
+                    continue
+            match = _LINE.match(self._text, position)
+            assert match is not None
+            number, position = number + 1, match.end()
+            yield number, match[1]
+
+    def _is_title(self, line: str) -> bool:
+        only_numbers = all(is_number(word[0]) for word in _WORD.finditer(line))
+        return not only_numbers and not re.match(self._starts_data, line)
+
     def _read_line(self, line: str) -> Iterator[Label | Row]:
         done = 0
-        for mark in _MARK.finditer(line) if _MAY_HOLD_MARK.search(line) else ():
+        for mark in re.finditer(self._mark, line) if _MAY_HOLD_MARK.search(line) else ():
             kind = mark.lastgroup
             if kind in ("end", "keyword") and not self._calls:
                 continue  # it stays in the text, to be refused as a word
@@ -104,7 +141,8 @@ class RowReader:
                 yield from self._close()
             elif kind == "label":
                 self._check_closed()
-                yield Label(self.line, "".join(filter(str.isalpha, mark[0])).upper())
+                names = re.findall(r"\w+", mark[0].replace("_", ""))
+                yield Label(self.line, [name.capitalize() for name in names])
             elif kind != "keyword":
                 self._calls += 1 if kind == "call" else -1
         yield from self._read_numbers(line[done:])
@@ -159,9 +197,3 @@ class RowReader:
             raise self.error(
                 f"a '[' is still open at {self.subject}; expected its ']'", self._opened[-1]
             )
-
-
-def _is_title(line: str) -> bool:
-    if _STARTS_DATA.match(line):
-        return False
-    return not all(is_number(word[0]) for word in _WORD.finditer(line))

@@ -1,47 +1,35 @@
-"""Opens the files that the command reads, and names them in errors."""
+"""Opens what the command reads, and picks the reader."""
 
-import contextlib
 import os
+import re
 import sys
-from collections.abc import Iterator
 from typing import BinaryIO
 
-from .exercise import Matrices
-from .limits import MAX_TEXT_BYTES
-from .messages import CommandError, report
+from ..limits import MAX_TEXT_BYTES
+from ..messages import CommandError, report
+from ..paths import STANDARD_STREAM, naming, suffix
+from .matrices import Inputs, to_inputs
 from .text_input import parse_matrices
 
-STANDARD_STREAM = "-"
+ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 _BLOCK_BYTES = 2**16
+_JSON_OBJECT = r"""\s*\{\s*["'}]"""
 
 
-def suffix(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
-
-
-def read_matrices(path: str) -> Matrices:
+def read_inputs(path: str) -> Inputs:
     with naming(path):
         if suffix(path) == ".npy":
             raise CommandError("an .npy file holds one array; expected q, k and v in an .npz file")
-        if suffix(path) in (".npz", ".safetensors"):
-            from .array_input import read_npz, read_safetensors
+        if suffix(path) in ARRAY_SUFFIXES:
+            from .array_input import read_matrices
 
-            return read_npz(path) if suffix(path) == ".npz" else read_safetensors(path)
-        return parse_matrices(read_text(path))
+            return to_inputs(read_matrices(path))
+        text = read_text(path)
+        if "{" in text and re.match(_JSON_OBJECT, text):
+            from .json_input import parse_json
 
-
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Puts the file's name in front of whatever goes wrong with it."""
-    prefix = "" if path == STANDARD_STREAM else f"{path}: "
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # as quiet behind -o as on standard output
-    except OSError as error:
-        raise CommandError(f"{prefix or 'standard input: '}{error.strerror or error}") from None
-    except CommandError as error:
-        raise CommandError(f"{prefix}{error}") from None
+            return to_inputs(parse_json(text))
+        return to_inputs(parse_matrices(text))
 
 
 def read_text(path: str) -> str:

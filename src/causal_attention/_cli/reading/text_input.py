@@ -1,22 +1,34 @@
-"""Q, K and V from text: a header and three blocks of rows, or three labelled matrices."""
+"""Matrices from text: a header and three runs of rows, or matrices with labels."""
 
 import math
+import re
 from array import array
 
 import numpy as np
 
-from .._problem import MAX_DIM
-from .exercise import Matrices, check_shapes
-from .limits import MAX_NUMBERS
-from .messages import counted, quoted
-from .rows import Label, Row, RowReader
+from ..._problem import MAX_DIM
+from ...learn.words import counted, quoted
+from ..limits import MAX_NUMBERS
+from .matrices import DIRECT, PROJECTED
+from .rows import DIRECT_NAME, PROJECTED_NAME, Label, Row, RowReader
 
-_NAMES = "QKV"
 _EXPECTED_START = "expected a header 'n d' and then n rows each of Q, K and V, or labels like 'Q:'"
+_DATA_FOLLOWS = r'[\s,;"]*(?:[-+.0-9\[#`\u2212]|\w+\s*=|[\w.]+\()'
 
 
-def parse_matrices(text: str) -> Matrices:
+def parse_matrices(text: str) -> dict[str, np.ndarray]:
     return _Parser(text).parse()
+
+
+def _is_projected(text: str) -> bool:
+    """Where Q has a label, whatever the lines above it say of X and Wq is a title."""
+
+    def has_label(name: str) -> bool:
+        label = rf'\b{name}[ \t]*[:=]|(?:^|\r)[ \t,;"]*{name}[ \t,;"]*(?=[#\r\n])'
+        return bool(re.search(rf"(?im)(?:{label}){_DATA_FOLLOWS}", text))
+
+    may_be = "w" in text or "W" in text  # spares long texts of numbers the searches
+    return may_be and has_label("w_?[qkv]") and has_label("x") and not has_label("q")
 
 
 class _Matrix:
@@ -33,12 +45,19 @@ class _Matrix:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self.reader = RowReader(text)
-        self.header: tuple[int, int] | None = None
+        self.names = PROJECTED if _is_projected(text) else DIRECT
+        name = DIRECT_NAME if self.names == DIRECT else PROJECTED_NAME
+        self.reader = RowReader(text, name=name, take_block=self._take_block)
+        self.declared: tuple[int, int] | None = None
         self.matrices: dict[str, _Matrix] = {}
         self.current: _Matrix | None = None
 
-    def parse(self) -> Matrices:
+    @property
+    def header(self) -> tuple[int, int] | None:
+        """The size declared for the current matrix. A header says nothing of Wq, Wk and Wv."""
+        return None if self.current and self.current.name in PROJECTED[1:] else self.declared
+
+    def parse(self) -> dict[str, np.ndarray]:
         self.reader.subject, self.reader.width = "the header", 2
         for item in self.reader:
             if isinstance(item, Label):
@@ -54,14 +73,12 @@ class _Parser:
                 f"{found}; {_EXPECTED_START}{self._title_note()}", self.reader.line or 1
             )
         self._finish(self.current, "the input ends")
-        for name in _NAMES:
+        for name in self.names:
             if name not in self.matrices:
                 raise self.reader.error(
                     f"the input ends without {name}; expected a label '{name}:'"
                 )
-        q, k, v = (self.matrices[name] for name in _NAMES)
-        check_shapes(q.shape, k.shape, v.shape)
-        return _to_array(q), _to_array(k), _to_array(v)
+        return {name: _to_array(self.matrices[name]) for name in self.names}
 
     def _read_header(self, row: Row) -> None:
         found = f"the header is {quoted(' '.join(row.cells))}"
@@ -74,16 +91,16 @@ class _Parser:
         elif row.numbers[1] > MAX_DIM:
             message = f"{found}; expected a d of at most {MAX_DIM:,}"
         else:
-            self.header = int(row.numbers[0]), int(row.numbers[1])
-            self._start(_NAMES[0], None)
+            self.declared = int(row.numbers[0]), int(row.numbers[1])
+            self._start([self.names[0]], None)
             return
         raise self.reader.error(message + self._title_note(), row.line)
 
-    def _start(self, names: str, label_line: int | None) -> None:
+    def _start(self, names: list[str], label_line: int | None) -> None:
         self.current = _Matrix(names[0], label_line)
         for name in names:
             if name in self.matrices:
-                raise self.reader.error(f"{name} appears twice; expected one each of Q, K and V")
+                raise self.reader.error(f"{name} appears twice; expected each matrix once")
             self.matrices[name] = self.current
 
     def _start_labelled(self, label: Label) -> None:
@@ -118,10 +135,31 @@ class _Parser:
         matrix.numbers.extend(row.numbers)
         matrix.rows += 1
         matrix.first_row = matrix.first_row or row
-        in_order = matrix.label_line is None and matrix.name != _NAMES[-1]
+        in_order = matrix.label_line is None and matrix.name in DIRECT[:-1]
         if in_order and self.header and matrix.rows == self.header[0]:
             self._finish(matrix, "")
-            self._start(_NAMES[len(self.matrices)], None)
+            self._start([DIRECT[len(self.matrices)]], None)
+
+    def _take_block(self, block: np.ndarray) -> bool:
+        if self.current is None or len(block) > self._rows_left(self.current):
+            return False
+        while len(block):
+            matrix = self.current
+            count = min(len(block), self.header[0] - matrix.rows) if self.header else len(block)
+            matrix.numbers.frombytes(block[: count - 1].tobytes())
+            matrix.rows += count - 1
+            # The last row takes the usual way, which moves on to the next matrix.
+            self._add_row(matrix, Row(self.reader.line, [], block[count - 1].tolist(), 0, False))
+            block = block[count:]
+        self._announce_next_row()
+        return True
+
+    def _rows_left(self, matrix: _Matrix) -> float:
+        if not self.header:
+            return math.inf
+        in_order = matrix.label_line is None and matrix.name in DIRECT
+        matrices_left = len(DIRECT) - DIRECT.index(matrix.name) if in_order else 1
+        return matrices_left * self.header[0] - matrix.rows
 
     def _announce_next_row(self) -> None:
         matrix = self.current

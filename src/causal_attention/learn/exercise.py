@@ -1,4 +1,4 @@
-"""What the command was asked to compute, as one checked value."""
+"""One attention problem, as a checked value."""
 
 import math
 import sys
@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._problem import check_arrays
 from .._reference import Steps, attention_steps
-from .limits import MAX_NUMBERS
-from .messages import CommandError
 
 Shape = tuple[int, ...]
-Matrices = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 CLASSIC_MASK_VALUE = -1e9
+CLASSIC_DECIMALS = 4
+TOLERANCE = 1.5e-4  # the classic decimals, give or take the last
 LEAK = sys.float_info.epsilon  # hidden keys with less weight than this are lost in rounding
+_MAX_SCORE = sys.float_info.max / 4  # leaves room to subtract two scores
 
 
 class Exercise(NamedTuple):
@@ -27,6 +26,10 @@ class Exercise(NamedTuple):
     scale: float
     mask_value: float = CLASSIC_MASK_VALUE
     window: int | None = None
+
+    @classmethod
+    def classic(cls, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> "Exercise":
+        return cls(q, k, v, 1 / math.sqrt(q.shape[-1]))
 
     @property
     def queries(self) -> int:
@@ -41,6 +44,18 @@ class Exercise(NamedTuple):
         """Query heads, over the whole batch."""
         return math.prod(self.q.shape[:-2])
 
+    def check_scores_fit(self) -> None:
+        """Bounds the scores beforehand: a sum that overflows to -inf would pass for weight 0."""
+        leading = tuple(range(self.q.ndim - 1))
+        q, k = (np.maximum(x.max(leading), -x.min(leading)) for x in (self.q, self.k))
+        with np.errstate(all="ignore"):
+            bound = (q * k).sum() * max(abs(self.scale), 1)
+        if not bound <= _MAX_SCORE:
+            raise ValueError(
+                f"Q reaches {q.max():.3g} and K {k.max():.3g}, so at a scale of {self.scale:.3g} "
+                f"the scores can overflow float64; expected scores within {_MAX_SCORE:.0e}"
+            )
+
     def visible_range(self) -> tuple[np.ndarray, np.ndarray]:
         """Query i sees the keys from start[i] up to, but not including, stop[i]."""
         stop = np.maximum(np.arange(self.keys - self.queries, self.keys) + 1, 0)
@@ -51,6 +66,18 @@ class Exercise(NamedTuple):
         start, stop = self.visible_range()
         key = np.arange(self.keys)
         return np.asarray((start[rows, None] <= key) & (key < stop[rows, None]))
+
+    def find_head(self, chosen: Shape) -> Shape:
+        """The full index of (), (head,) or (batch, head): what is left out counts as 0."""
+        axes = self.q.shape[:-2]
+        index, counts = (0, 0, *chosen)[-2:], (1, 1, *axes)[-2:]
+        if len(chosen) > 2:
+            raise ValueError(f"head is {chosen}; expected a head, or a batch row and a head")
+        for axis, at, count in zip(("batch row", "head"), index, counts, strict=True):
+            if not 0 <= at < count:
+                expected = f"0 to {count - 1}" if count > 1 else "0, the only one"
+                raise ValueError(f"there is no {axis} {at}; expected {expected}")
+        return index[2 - len(axes) :]
 
     def head(self, index: Shape) -> "Exercise":
         """One query head with its KV head. `index` runs over the leading axes of q."""
@@ -76,21 +103,3 @@ def head_name(index: Shape) -> str:
     """Such as `head 2` or `batch 0, head 2`; nothing for a plain matrix."""
     axes = ("batch", "head")[2 - len(index) :]
     return ", ".join(f"{axis} {at}" for axis, at in zip(axes, index, strict=True))
-
-
-def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
-    """Needs no data, so that a file can be refused for what it declares."""
-    for name, shape in zip("qkv", (q, k, v), strict=True):
-        if min(shape, default=1) < 1:
-            raise CommandError(f"{name} has shape {shape}; expected at least one number")
-    _check_count("q, k and v hold", sum(map(math.prod, (q, k, v))))
-    try:
-        check_arrays(*(np.broadcast_to(0.0, shape) for shape in (q, k, v)))
-    except ValueError as error:
-        raise CommandError(str(error)) from None
-    _check_count("the output would hold", math.prod(q[:-1]) * v[-1])
-
-
-def _check_count(subject: str, count: int) -> None:
-    if count > MAX_NUMBERS:
-        raise CommandError(f"{subject} {count:,} numbers; expected at most {MAX_NUMBERS:,}")

@@ -1,52 +1,14 @@
-"""Writes the result: as rows of text, or to a file that appears whole or not at all."""
+"""Files that appear whole or not at all, and never in place of an input."""
 
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
-import numpy as np
-
-from .exercise import head_name
-from .messages import CommandError
-from .sources import STANDARD_STREAM, naming, suffix
-
-
-def text_lines(output: np.ndarray, decimals: int) -> Iterator[str]:
-    """`[1.0000 0.0000]` per row, under a `# head 0` comment if there are several heads."""
-    template = f"[{_row_template(output, decimals, ' ')}]\n"
-    for index in np.ndindex(output.shape[:-2]):
-        if output.size > output[index].size:
-            yield f"# {head_name(index)}\n"
-        for row in output[index]:
-            yield template.format(*row.tolist())
-
-
-def _csv_lines(output: np.ndarray, decimals: int) -> Iterator[str]:
-    template = _row_template(output, decimals, ",") + "\n"
-    for row in output.reshape(-1, output.shape[-1]):
-        yield template.format(*row.tolist())
-
-
-def _row_template(output: np.ndarray, decimals: int, separator: str) -> str:
-    return separator.join([f"{{:z.{decimals}f}}"] * output.shape[-1])  # z: never -0.0000
-
-
-def write_output(path: str, output: np.ndarray, decimals: int) -> None:
-    kind = suffix(path)
-    with replacing(path) as file:
-        if kind == ".npy":
-            np.save(file, output)
-        elif kind == ".npz":
-            np.savez(file, out=output)
-        elif kind == ".safetensors":
-            from safetensors.numpy import save
-
-            file.write(save({"out": np.ascontiguousarray(output)}))
-        else:
-            lines = (_csv_lines if kind == ".csv" else text_lines)(output, decimals)
-            file.writelines(map(str.encode, lines))
+from ..messages import CommandError
+from ..paths import STANDARD_STREAM, naming
 
 
 @contextlib.contextmanager
@@ -70,6 +32,15 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(draft)
+
+
+def write_text(path: str | None, text: str) -> None:
+    """To standard output if there is no path."""
+    if path is None:
+        sys.stdout.write(text)
+        return
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def check_destinations(

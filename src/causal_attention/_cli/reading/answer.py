@@ -1,42 +1,27 @@
-"""Someone's output for `--check`: its numbers, and how precisely they were printed."""
+"""Someone's output: its numbers, and how precisely they were printed or stored."""
 
 import re
 from array import array
-from typing import NamedTuple
 
 import numpy as np
 
-from .limits import MAX_DECIMALS
-from .messages import CommandError, counted
+from ...learn.checking.precision import Answer
+from ...learn.words import counted
+from ..limits import MAX_DECIMALS
+from ..paths import naming, suffix
 from .rows import Row, RowReader
-from .sources import naming, read_text, suffix
+from .sources import ARRAY_SUFFIXES, read_text
 
 _OWN_LABEL = re.compile(r"^[ \t]*[A-Za-z_]\w*[ \t]*[:=](?=[ \t]*(?:\[|[\w.]+\())", re.MULTILINE)
 _FLOAT64_PLACES = 400  # no float64 has a digit further than this from the point
 
 
-class Answer(NamedTuple):
-    numbers: np.ndarray  # (rows, columns)
-    decimals: int  # the most in any cell
-    digits: int  # the most significant digits in any cell
-
-    def cell_decimals(self) -> np.ndarray:
-        """The decimals to which each cell is held.
-
-        Cells are judged together, because prints drop trailing zeros: the `0.5` beside a `0.3302`
-        means 0.5000. A print keeps either so many decimals (`%f`) or so many digits (`%g`), and
-        a cell is held to the looser of the two.
-        """
-        with np.errstate(all="ignore"):
-            magnitude = np.floor(np.log10(np.abs(self.numbers)))
-        by_digits = np.where(np.isfinite(magnitude), self.digits - 1 - magnitude, np.inf)
-        return np.asarray(np.minimum(self.decimals, by_digits))
-
-
 def read_answer(path: str, width: int) -> Answer:
     with naming(path):
-        if suffix(path) in (".npy", ".npz", ".safetensors"):
-            raise CommandError("--check compares printed numbers; expected text or .csv")
+        if suffix(path) in ARRAY_SUFFIXES:
+            from .array_input import read_result
+
+            return Answer.stored(read_result(path), width)
         return parse_answer(read_text(path), width)
 
 

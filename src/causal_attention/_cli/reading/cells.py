@@ -3,8 +3,8 @@
 import math
 import re
 
-from .._problem import MAX_DIM
-from .messages import quoted
+from ..._problem import MAX_DIM
+from ...learn.words import quoted
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)

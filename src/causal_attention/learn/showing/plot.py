@@ -1,23 +1,20 @@
-"""`--plot`: the weights as a heat map per head."""
+"""The weights as a heat map per head. This module needs matplotlib."""
 
-import importlib.util
 import math
 import warnings
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
+import matplotlib.style
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import Normalize, PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
-from .exercise import LEAK, Exercise, head_name
-from .labels import Labels
-from .limits import MAX_PLOT_MAPS, MAX_PLOT_TOKENS, MAX_PLOT_WEIGHTS
-from .messages import CommandError, report
-from .output import replacing
-from .sources import suffix
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
+from ..exercise import LEAK, Exercise, head_name
+from ..labels import Labels
 
 _MAX_NUMBERED = 12  # cells on a side that still have room for their numbers
 _MAX_NUMBERED_MAPS = 16
@@ -28,44 +25,28 @@ _GRID_INCHES = 20  # the most that the maps of a grid take up, side by side
 _HIDDEN_FACE, _HIDDEN_LINES = "#d9d9d9", "#b3b3b3"
 
 # Tokens are plain text, whatever they look like and whatever the user's matplotlibrc says.
-_STYLE = ["default", {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "0"}]
+_STYLE = [
+    "default",
+    {"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42, "svg.hashsalt": "0"},
+]
 
 
-def check_plottable(exercise: Exercise) -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise CommandError("--plot needs matplotlib, the plot extra: pip install matplotlib")
-    for count, unit, limit in (
-        (max(exercise.queries, exercise.keys), "tokens", MAX_PLOT_TOKENS),
-        (exercise.heads, "heads", MAX_PLOT_MAPS),
-        (exercise.heads * exercise.queries * exercise.keys, "weights", MAX_PLOT_WEIGHTS),
-    ):
-        if count > limit:
-            raise CommandError(f"--plot would draw {count:,} {unit}; expected at most {limit:,}")
-
-
-def write_plot(path: str, exercise: Exercise, labels: Labels | None) -> None:
-    import matplotlib.style
-
-    kind = suffix(path).removeprefix(".")
+def save_plot(
+    file: BinaryIO, kind: str, exercise: Exercise, labels: Labels | None, subtitle: str
+) -> bool:
+    """Writes "png", "svg" or "pdf", and returns whether every letter of the labels will show."""
+    undated = {"CreationDate" if kind == "pdf" else "Date": None}
     with (
         matplotlib.style.context(_STYLE),  # type: ignore[arg-type]
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
-        figure = draw(exercise, labels)
-        with replacing(path) as file:
-            figure.savefig(file, format=kind, bbox_inches="tight", metadata={"Date": None})
-    if kind == "png" and any("Glyph" in str(warning.message) for warning in caught):
-        report(
-            "warning", "the font lacks some letters of --tokens; an .svg uses the viewer's fonts"
-        )
+        figure = draw(exercise, labels, subtitle)
+        figure.savefig(file, format=kind, bbox_inches="tight", metadata=undated)
+    return kind == "svg" or not any("Glyph" in str(warning.message) for warning in caught)
 
 
-def draw(exercise: Exercise, labels: Labels | None) -> "Figure":
-    from matplotlib.colors import Normalize, PowerNorm
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
-
+def draw(exercise: Exercise, labels: Labels | None, subtitle: str = "") -> Figure:
     columns = math.ceil(math.sqrt(exercise.heads)) if exercise.heads > 3 else exercise.heads
     rows = math.ceil(exercise.heads / columns)
     cells = max(exercise.queries, exercise.keys)
@@ -109,20 +90,18 @@ def draw(exercise: Exercise, labels: Labels | None) -> "Figure":
     figure.colorbar(image, ax=figure.axes, label="weight", ticks=ticks, aspect=20 * rows)
     swatch = Patch(facecolor=_HIDDEN_FACE, edgecolor=_HIDDEN_LINES, hatch="//", label="hidden")
     figure.legend(handles=[swatch], loc="outside lower right", frameon=False)
-    figure.suptitle("Attention weights")
+    figure.suptitle("Attention weights" + (subtitle and f" of {subtitle}"))
     return figure
 
 
-def _write_numbers(axes: "Axes", weights: np.ma.MaskedArray) -> None:
+def _write_numbers(axes: Axes, weights: np.ma.MaskedArray) -> None:
     for (row, column), weight in np.ma.ndenumerate(weights):
         colour = "white" if weight > 0.55 else "black"
         axes.text(column, row, f"{weight:.2f}", ha="center", va="center", color=colour, size=9)
 
 
-def _mark_tokens(axis: "Axis", count: int, words: list[str] | None, most: int) -> None:
+def _mark_tokens(axis: Axis, count: int, words: list[str] | None, most: int) -> None:
     """Tokens are counted from 1, as in every message."""
-    from matplotlib.ticker import MaxNLocator
-
     if words:
         marked = list(range(0, count, math.ceil(count / most)))
     elif count <= _MAX_NUMBERED:

@@ -1,0 +1,70 @@
+"""The command as a process: every failure and warning becomes one line, and an exit status."""
+
+import contextlib
+import importlib
+import io
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+from .messages import CommandError, discard_unwritten, report
+
+_BAD_INPUT = 2
+_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
+
+
+def run_to_status(argv: Sequence[str] | None) -> int:
+    try:
+        if sys.stdout is None:
+            raise CommandError("standard output is closed")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for tokens in any script
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            sys.stdout.flush()
+    except CommandError as error:
+        report("error", str(error))
+    except MemoryError:
+        report("error", "not enough memory for this input")
+    except OSError as error:  # files report their own, so this one is about standard output
+        discard_unwritten(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            return _CLOSED_PIPE
+        report("error", f"cannot write the output: {error.strerror or error}")
+    return _BAD_INPUT
+
+
+def _run(argv: Sequence[str]) -> int:
+    with _loading():
+        from .arguments import parse_arguments
+        from .command import run
+
+    arguments = parse_arguments(argv)
+    if arguments.needs_kernel():
+        with _loading():
+            importlib.import_module(".._cpu", __package__)
+    return run(arguments)
+
+
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    """Around imports, which may refuse a setting or warn of a lesser build.
+
+    Ctrl-C waits for their end: an extension module would turn it into an ImportError.
+    """
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        showing, warnings.showwarning = warnings.showwarning, _show_warning
+        stack.callback(setattr, warnings, "showwarning", showing)
+        try:
+            yield
+        except (ImportError, ValueError, Warning) as error:
+            raise CommandError(" ".join(str(error).split())) from None
+
+
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    report("warning", str(message))

@@ -1,0 +1,44 @@
+"""Matrices from a JSON object of nested lists."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ...learn.words import quoted, shortened
+from ..messages import CommandError
+from .matrices import find_names, mention_unused, to_finite
+
+
+def parse_json(text: str) -> dict[str, np.ndarray]:
+    try:
+        stored = json.loads(text, object_pairs_hook=_without_repeats, parse_int=float)
+    except json.JSONDecodeError as error:
+        raise CommandError(
+            f"line {error.lineno}, column {error.colno}: the JSON is not valid: {error.msg}"
+        ) from None
+    except RecursionError:
+        raise CommandError("the JSON is nested too deeply; expected lists of rows") from None
+    names = find_names(stored)
+    matrices = {name: _to_array(stored[key], key) for name, key in names.items()}
+    mention_unused(stored, names)
+    return matrices
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = {}
+    for key, value in pairs:
+        if key in members:
+            raise CommandError(f"{quoted(key)} appears twice; expected each matrix once")
+        members[key] = value
+    return members
+
+
+def _to_array(value: Any, name: str) -> np.ndarray:
+    cells = np.array(value, object)  # as floats, `true` and "1" would pass for numbers
+    for cell in cells.reshape(-1):
+        if isinstance(cell, list):
+            raise CommandError(f"{name} is uneven; expected rows of equal length")
+        if not isinstance(cell, float):
+            raise CommandError(f"{name} holds {shortened(json.dumps(cell), 40)}; expected numbers")
+    return to_finite(cells, name)

@@ -1,0 +1,1 @@
+"""Runs a learner's file in child processes, for `--test`."""

@@ -1,0 +1,1 @@
+"""Puts results, steps and pictures on standard output or into files."""

@@ -1,0 +1,1 @@
+"""The steps for a terminal, as documents and as a picture."""
