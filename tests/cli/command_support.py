@@ -53,11 +53,9 @@ def run(*arguments, stdin="", terminal=False, env=None):
 
 
 def run_process(*arguments, **options):
-    options.setdefault("stdout", subprocess.PIPE)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     options["env"] = os.environ | {"PYTHONUNBUFFERED": ""}  # a buffer can fail as late as exit
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, timeout=120, **options
-    )
+    return subprocess.run([*COMMAND, *map(str, arguments)], text=True, timeout=120, **options)
 
 
 def refusal(*arguments, **options):

@@ -2,18 +2,20 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from command_support import (
     IDENTITY,
     IDENTITY_OUTPUT,
     as_printed,
     as_text,
     random_matrices,
+    refusal,
     run,
     softmax,
     textbook,
 )
 
-from causal_attention._cli import check as check_module
+from causal_attention.learn.checking import answer as check_module
 
 N, D = 5, 3
 Q, K, V = random_matrices(*[(N, D)] * 3)
@@ -47,6 +49,13 @@ MISTAKES = [
     ("softmax is missing", SCORES * PAST @ V),
     ("Q and K are swapped", textbook(K, Q, V)),
     ("These are the weights", softmax(MASKED)),
+    ("scale was multiplied in", textbook(Q, K, V, scale=D**0.5)),
+    ("applied late", textbook(Q, K, V, scale=1) / D**0.5),
+    ("off by one", hiding(~np.tri(N, k=1, dtype=bool))),
+    ("0 * -inf", RIGHT * np.nan),
+    ("-1e-9", hiding(~PAST, -1e-9)),
+    ("sums lack keepdims", np.exp(MASKED) / np.exp(MASKED).sum(axis=1) @ V),
+    ("weights are transposed", softmax(MASKED).T @ V),
     ("last digit", np.trunc(RIGHT * 1e4) / 1e4),
 ]
 
@@ -125,8 +134,15 @@ def test_a_difference_is_shown_at_the_precision_of_its_cell(check):
     assert "is nan; expected 0.12500" in check("1 1\n1\n1\n0.125", "[nan]").out
 
 
-def test_an_answer_without_decimals_passes_with_a_caution(check):
-    result = check(IDENTITY, "1 0\n0 1")
+@pytest.mark.parametrize("answer", ["1 0\n0 1", "1.0 0.0\n0.3 0.7"])
+def test_an_answer_that_fits_a_mistake_too_is_not_called_right(check, answer):
+    result = check(IDENTITY, answer)
+    assert result.status == 1 and result.out.startswith("Too coarse")
+    assert "scale is missing" in result.out and "swapped" not in result.out  # no decimal shows that
+
+
+def test_whole_numbers_that_are_exact_are_right(check):
+    result = check("1 2\n1 1\n1 1\n1 1", "1 1")
     assert result.status == 0 and "print more" in result.out
 
 
@@ -135,9 +151,55 @@ def test_a_tie_may_round_either_way(check, answer):
     assert check("1 1\n1\n1\n0.125", answer).status == 0
 
 
-def test_float32_rounding_is_told_from_a_mistake(check):
-    result = check(TEXT, as_printed(RIGHT.astype(np.float32), ".12f"))
-    assert result.status == 1 and "float32" in result.out
+def in_float32(q, k, v):
+    q, k, v = (x.astype(np.float32) for x in (q, k, v))
+    scores = q @ k.T / np.float32(q.shape[1] ** 0.5)
+    return softmax(np.where(np.tri(len(q)), scores, np.float32(-1e9))) @ v
+
+
+@pytest.mark.parametrize("show", [str, repr, lambda x: str(x.tolist())])
+@pytest.mark.parametrize("size", [0.01, 1, 4, 30])
+def test_a_right_answer_in_float32_is_right(check, show, size):
+    for seed, shape in enumerate([(2, 2), (5, 3), (10, 10), (15, 64)]):
+        q, k, v = (size * x for x in random_matrices(*[shape] * 3, seed=seed))
+        result = check(as_text(q, k, v), show(in_float32(q, k, v)))
+        assert result.status == 0 and result.out.startswith("Right"), result.out
+
+
+def test_more_than_float32_rounding_is_wrong(check):
+    assert check(TEXT, as_printed(RIGHT + 3e-5, ".8f")).status == 1
+    # Neither a huge value with no weight nor a huge score excuses an error.
+    assert check("2 1\n1\n1e3\n0\n1e3\n1e9\n1", "1000000000\n1.001").status == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors"])
+def test_an_answer_may_be_an_array_file(tmp_path, name, dtype):
+    def judge(array):
+        path, array = tmp_path / name, array.astype(dtype)
+        save = {".npy": np.save, ".npz": np.savez}.get(path.suffix)
+        save(path, array) if save else safetensors.numpy.save_file({"y": array}, path)
+        return run("--check", path, stdin=TEXT)
+
+    assert judge(RIGHT).status == judge(RIGHT.round(4)).status == judge(RIGHT[None]).status == 0
+    assert judge(RIGHT.round()).status == judge(RIGHT * np.nan).status == 1
+    wrong = judge(textbook(Q, K, V, scale=1))
+    assert wrong.status == 1 and "scale is missing" in wrong.out
+
+
+def test_an_archive_of_several_arrays_must_name_the_answer(tmp_path):
+    np.savez(tmp_path / "a.npz", out=RIGHT, weights=EYE)
+    assert run("--check", tmp_path / "a.npz", stdin=TEXT).status == 0
+    np.savez(tmp_path / "a.npz", a=RIGHT, b=RIGHT)
+    assert "or one named out" in refusal("--check", tmp_path / "a.npz", stdin=TEXT)
+    np.save(tmp_path / "a.npy", np.array([None]))
+    assert "pickled objects" in refusal("--check", tmp_path / "a.npy", stdin=TEXT)
+
+
+def test_two_mistakes_are_named_together(check):
+    result = check(TEXT, as_printed(softmax(np.where(np.tri(N, k=1), Q @ K.T, -1e9)) @ V))
+    scale, mask = named(result)
+    assert "together" in result.out and "scale is missing" in scale and "off by one" in mask
 
 
 def test_an_answer_of_another_size_is_wrong(check):

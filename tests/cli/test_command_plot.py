@@ -15,10 +15,10 @@ from command_support import (
     textbook,
 )
 
-from causal_attention._cli.exercise import Exercise
-from causal_attention._cli.plot import draw
+from causal_attention.learn.exercise import Exercise
 
 matplotlib = pytest.importorskip("matplotlib")
+draw = pytest.importorskip("causal_attention.learn.showing.plot").draw
 
 
 def maps(figure):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from command_support import COMMAND, IDENTITY, IDENTITY_OUTPUT, as_text, run, run_process
 
-from causal_attention._cli import command
+from causal_attention._cli import solve
 
 SLOW_IMPORTS = {"rich", "matplotlib", "safetensors", "ml_dtypes", "torch", "jax"}
 
@@ -88,5 +88,50 @@ def test_ctrl_c_and_lack_of_memory_leave_no_traceback(monkeypatch, event, expect
     def interrupted(exercise):
         raise event
 
-    monkeypatch.setattr(command, "solve", interrupted)
+    monkeypatch.setattr(solve, "solve", interrupted)
     assert run(stdin=IDENTITY) == expected
+
+
+def run_after(prelude, *arguments, **env):
+    """The command in a process where `on_import(name)`, from the prelude, hears of each import."""
+    program = (
+        f"import os, signal, sys, warnings\n{prelude}\n"
+        "sys.addaudithook(lambda event, args: event == 'import' and on_import(args[0]))\n"
+        "from causal_attention._cli import main\nsys.exit(main())"
+    )
+    command = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(
+        command, input=IDENTITY, capture_output=True, text=True, env=os.environ | env
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+# NumPy's C code imports datetime, and turns whatever goes wrong there into an ImportError.
+@pytest.mark.parametrize(
+    "module", ["causal_attention._cli.process", "numpy", "datetime", "argparse"]
+)
+def test_ctrl_c_is_silent_from_the_first_import_on(module):
+    prelude = f"on_import = lambda name: name == {module!r} and signal.raise_signal(signal.SIGINT)"
+    assert run_after(prelude) == (130, "", "")
+
+
+def test_a_bad_setting_is_one_line():
+    status, out, err = run_after("on_import = bool", CAUSAL_ATTENTION_ISA="nonsense")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith("causal-attention: error: CAUSAL_ATTENTION_ISA is 'nonsense'")
+
+
+def test_a_warning_from_loading_the_kernel_is_one_line():
+    prelude = "on_import = lambda name: '_kernel_baseline' in name and warnings.warn('one thread')"
+    assert run_after(prelude) == (0, IDENTITY_OUTPUT, "causal-attention: warning: one thread\n")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("options", "status", "lines"),
+    [(["nofile"], 2, 0), (["--nonsense"], 2, 0), (["--mask-value", "0"], 0, 2)],
+)
+def test_a_message_that_cannot_be_written_changes_nothing_else(options, status, lines):
+    with open("/dev/full", "w") as full:
+        done = run_process(*options, input=IDENTITY, stderr=full)
+    assert (done.returncode, done.stdout.count("\n")) == (status, lines)

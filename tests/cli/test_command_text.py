@@ -1,7 +1,10 @@
 """Text as people have it gives the clean result, or a message that names the cause."""
 
+import math
+import re
 import sys
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from causal_attention._cli import sources
-from causal_attention._cli.answer import parse_answer
 from causal_attention._cli.messages import CommandError
-from causal_attention._cli.text_input import parse_matrices
+from causal_attention._cli.reading import blocks, rows, sources
+from causal_attention._cli.reading.answer import parse_answer
+from causal_attention._cli.reading.text_input import parse_matrices
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -65,7 +68,7 @@ SPELLINGS = {
 
 
 def read(text):
-    return [matrix.tolist() for matrix in parse_matrices(sources.decode(text.encode()))]
+    return [matrix.tolist() for matrix in parse_matrices(sources.decode(text.encode())).values()]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -227,8 +230,8 @@ def test_spellings_combine(case):
 @given(dressed_matrices(), st.data())
 def test_a_lost_row_is_always_noticed(case, data):
     lines = case[1].split("\n")
-    rows = [index for index, line in enumerate(lines) if any(map(str.isdigit, line))]
-    del lines[data.draw(st.sampled_from(rows[-3 * len(case[0][0]) :]))]
+    with_numbers = [index for index, line in enumerate(lines) if any(map(str.isdigit, line))]
+    del lines[data.draw(st.sampled_from(with_numbers[-3 * len(case[0][0]) :]))]
     with pytest.raises(CommandError, match=r"^line \d+: "):
         read("\n".join(lines))
 
@@ -240,10 +243,56 @@ PIECES = [*"012.,;-e[]()#\n\n  ", "Q:", "K=", "v", "1 1\n", "tensor(", "dtype=x"
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
 def test_any_text_gives_a_result_or_a_clear_error(text):
     try:
-        assert all(np.abs(matrix).max() <= sys.float_info.max for matrix in parse_matrices(text))
+        assert all(
+            np.abs(matrix).max() <= sys.float_info.max for matrix in parse_matrices(text).values()
+        )
     except CommandError as error:
         assert "expected" in str(error)
     try:
         assert parse_answer(text, 2).numbers.size
     except CommandError as error:
         assert "expected" in str(error)
+
+
+ROWS = st.lists(
+    st.sampled_from(
+        ["1.5 -2e3", "7\t.25", " 3  4 ", "", "5,6", "1;2"] * 8 + ["8", "1e999 1", "- 1"]
+    ),
+    min_size=20,
+    max_size=45,
+)
+
+
+@SEEDED
+@given(ROWS, st.sampled_from(["\n", "\r\n", "\r"]), st.integers(-1, 1), st.booleans(), st.data())
+def test_blocks_read_and_refuse_exactly_as_single_rows_do(
+    lines, ending, surplus, is_labelled, data
+):
+    if data.draw(st.booleans()):
+        separator = data.draw(st.sampled_from(" ,;"))
+        lines = [separator.join(re.split(r"[\s,;]+", line.strip())) for line in lines]
+    header = [f"{sum(map(bool, lines)) + surplus} 2"] * data.draw(st.booleans() | st.just(1))
+    labels = [[f"{name}:"] * is_labelled for name in "QKV"]
+    text = ending.join([*header, *(line for label in labels for line in label + lines), ""])
+
+    def outcome():
+        try:
+            return read(text)
+        except CommandError as error:
+            return str(error)
+
+    with mock.patch.object(blocks, "_MOST_CHARACTERS", data.draw(st.sampled_from([100, 2**16]))):
+        in_blocks = outcome()
+    with mock.patch.object(blocks, "_LEAST_CHARACTERS", math.inf):
+        assert in_blocks == outcome()
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ",", ", ", ";"])
+@pytest.mark.parametrize("label", ["", "{}:\r\n"])
+def test_plain_rows_do_not_go_through_the_grammar_one_by_one(separator, label):
+    matrix = np.arange(20_000).reshape(-1, 2).tolist()
+    body = "".join(f"{a}{separator}{b}\r\n" for a, b in matrix)
+    text = "10000 2\r\n" + "".join(label.format(name) + body for name in "QKV")
+    with mock.patch.object(rows, "split_cells", wraps=rows.split_cells) as split:
+        assert read(text) == [matrix] * 3
+    assert split.call_count < 50
