@@ -1,5 +1,7 @@
 """`--check`. Each wrong answer here is computed as a learner's program would compute it."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -232,6 +234,17 @@ def test_grouped_heads_and_fewer_queries(check):
     assert check(text, run(stdin=text).out).status == 0
     result = check(text, str(textbook(q, k[:, :2], v[:, :2]).round(4)))
     assert "column 1 of head 0" in result.out and "first query on the first key" in result.out
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (3000, 1)])
+def test_a_long_thin_input_is_diagnosed_in_linear_memory(tmp_path, queries, keys):
+    q, k, v = random_matrices((queries, 1), (keys, 1), (keys, 1))
+    np.savez(tmp_path / "in.npz", q=q, k=k, v=v)
+    tracemalloc.start()
+    result = run(tmp_path / "in.npz", "--check", "-", stdin="9.1234\n" * queries)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "None of the usual mistakes" in result.out and peak < 3000 * 3000
 
 
 def test_a_large_input_is_judged_but_not_diagnosed(check, monkeypatch):

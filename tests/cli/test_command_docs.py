@@ -8,8 +8,9 @@ import pytest
 from command_support import ROOT, run
 
 from causal_attention._cli import limits
+from causal_attention.learn import limits as learn_limits
 
-PAGES = ["command.md", "walkthrough.md"]
+PAGES = ["command.md", "walkthrough.md", "learning.md"]
 
 
 def transcripts(page):
@@ -46,6 +47,6 @@ def test_every_option_and_limit_is_documented():
     page = (ROOT / "docs/command.md").read_text()
     for option in set(re.findall(r"--[a-z-]+", run("--help").out)):
         assert option in page
-    for name, limit in vars(limits).items():
+    for name, limit in (vars(limits) | vars(learn_limits)).items():
         if name.startswith("MAX_"):
             assert f"{limit:,}" in page, name

@@ -127,6 +127,9 @@ def test_options_that_do_not_go_together_are_named(options, message):
 def test_json_is_read_and_other_members_are_mentioned():
     text = '{"Q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1.0, 0], [0, 1e0]]'
     assert run(stdin=f"\ufeff\n{text}}}") == (0, IDENTITY_OUTPUT, "")
+    assert run(stdin=f"// week 3\n```json\n{text}}}\n```\n") == (0, IDENTITY_OUTPUT, "")
+    assert "line 3, column" in refusal(stdin=f"Week 3\n\n{text}")
+    assert run(stdin='{"week": 3}\n' + IDENTITY) == (0, IDENTITY_OUTPUT, "")
     assert "ignored 'scale'" in run(stdin=text + ', "scale": 1}').err
 
 

@@ -123,6 +123,7 @@ REST = "\nK = [[1, 0], [0, 1]]\nV = [[1, 0], [0, 1]]"
         ("1 1\n-inf\n", "has '-inf'; expected a finite number"),
         ("1 1\n1e999\n", "has '1e999', which overflows float64"),
         ("1 1\n1_0\n", "has '1_0'; expected a number"),
+        ("Q:\n1 0\n#DIV/0! 1\n", "line 3: row 2 of Q has '#DIV/0!'; expected a number"),
         ("1 1\n1/2\n", "has '1/2'; expected a number"),
         ("1 1\n1\u200b\n", r"has '1\u200b'"),
         ("1 1\n\x1b]0;x\n", r"has '\x1b'"),

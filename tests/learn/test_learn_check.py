@@ -167,7 +167,7 @@ def test_an_overflow_that_raises_has_its_traceback_and_its_cause():
     ("body", "message"),
     [
         ("pass", "Is `return` missing?"),
-        ("return v, 'weights'", "returned a tuple"),
+        ("return v, v", "returned a tuple"),
         ("return '[1.0]'", "the str that it returned is not a matrix"),
         ("return [[1], [1, 2]]", "the list that it returned is not a matrix"),
         ("return v[0]", "Wrong shape: the output has shape (1,); expected 1 row of 1 number"),

@@ -5,4 +5,4 @@ MAX_TIME_LIMIT = 3600
 MAX_PRINTED = 2**20  # bytes or characters for one case
 
 MAX_DIAGNOSED_WEIGHTS = 2**22  # each mistake is computed densely
-MAX_PAIRED_WEIGHTS = 2**14  # and there are some twenty times as many pairs
+MAX_PAIRED_PRODUCTS = 2**16  # weights times dim: there are some twenty times as many pairs

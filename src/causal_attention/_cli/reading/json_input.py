@@ -1,6 +1,7 @@
 """Matrices from a JSON object of nested lists."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,17 @@ import numpy as np
 from ...learn.words import quoted, shortened
 from ..messages import CommandError
 from .matrices import find_names, mention_unused, to_finite
+
+
+def find_json(text: str) -> str | None:
+    """The object alone, on its own line numbers: titles and Markdown fences may surround it."""
+    start = re.search(r"""^[ \t]*\{\s*["'}]""", text, re.MULTILINE)
+    if start is None:
+        return None
+    body = text[start.start() :].rstrip().rstrip("`\r\n")
+    if not body.endswith("}") and not re.search(r'(?i)"[qx]"\s*:', body):
+        return None  # a title above plain rows
+    return "\n" * text.count("\n", 0, start.start()) + body
 
 
 def parse_json(text: str) -> dict[str, np.ndarray]:

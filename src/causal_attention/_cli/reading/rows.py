@@ -28,7 +28,8 @@ _KEYWORD = r"\b(?:dtype|device|requires_grad|grad_fn) ?= ?[^\s,()\[\]]+"
 _MAY_HOLD_MARK = re.compile(r"[\[\]():=]")
 _BLANK = re.compile(r"[\s,;]*(?:```\w*[\s,;]*)?")
 _WORD = re.compile(r"[^\s,;\[\]]+")
-_LINE = re.compile(r"([^\r\n#]*)[^\r\n]*(?:\r\n?|\n|\Z)")
+_SHEET_ERROR = r"#(?:DIV/0!|N/A|VALUE!|REF!|NUM!|NULL!|NAME\?)"  # a lost number, not a comment
+_LINE = re.compile(rf"((?:[^\r\n#]+|{_SHEET_ERROR})*+)[^\r\n]*(?:\r\n?|\n|\Z)")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", '"': " "}
 
 

@@ -1,7 +1,6 @@
 """Opens what the command reads, and picks the reader."""
 
 import os
-import re
 import sys
 from typing import BinaryIO
 
@@ -13,7 +12,6 @@ from .text_input import parse_matrices
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 _BLOCK_BYTES = 2**16
-_JSON_OBJECT = r"""\s*\{\s*["'}]"""
 
 
 def read_inputs(path: str) -> Inputs:
@@ -25,10 +23,11 @@ def read_inputs(path: str) -> Inputs:
 
             return to_inputs(read_matrices(path))
         text = read_text(path)
-        if "{" in text and re.match(_JSON_OBJECT, text):
-            from .json_input import parse_json
+        if "{" in text:
+            from .json_input import find_json, parse_json
 
-            return to_inputs(parse_json(text))
+            if found := find_json(text):
+                return to_inputs(parse_json(found))
         return to_inputs(parse_matrices(text))
 
 

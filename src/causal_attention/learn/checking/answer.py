@@ -7,7 +7,7 @@ from ..._mask import causal
 from ..diagnosis.recipe import Recipe
 from ..diagnosis.search import describe, find_causes, hints
 from ..exercise import CLASSIC_DECIMALS, TOLERANCE, Exercise, head_name
-from ..limits import MAX_DIAGNOSED_WEIGHTS, MAX_PAIRED_WEIGHTS
+from ..limits import MAX_DIAGNOSED_WEIGHTS, MAX_PAIRED_PRODUCTS
 from ..words import counted, size
 from .precision import ALL_DECIMALS, Answer, largest_in_row
 
@@ -108,7 +108,8 @@ def _diagnosis(answer: Answer, exercise: Exercise, right: np.ndarray) -> list[st
     is_small = _weights(exercise) <= MAX_DIAGNOSED_WEIGHTS
     found = []
     if is_small:
-        most = 2 if _weights(exercise) <= MAX_PAIRED_WEIGHTS and not is_near else 1
+        products = _weights(exercise) * max(exercise.q.shape[-1], exercise.v.shape[-1])
+        most = 2 if products <= MAX_PAIRED_PRODUCTS and not is_near else 1
         truth = Answer(right, ALL_DECIMALS, ALL_DECIMALS)
 
         def matters(recipe: Recipe) -> bool:

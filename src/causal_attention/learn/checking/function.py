@@ -1,5 +1,6 @@
 """`learn.check`: tests a function, with the kind of matrix that it was written for."""
 
+import contextlib
 import functools
 import inspect
 import reprlib
@@ -85,10 +86,11 @@ def _call(
     value, outcome = guarded(lambda: function(*matrices), seconds)
     if outcome.problem:
         return outcome
-    try:
-        return outcome._replace(output=as_float64(value))
-    except (TypeError, ValueError, RuntimeError):
-        return outcome._replace(problem=_not_a_matrix(value), shown=reprlib.repr(value))
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        output = as_float64(value)
+        if not (isinstance(value, tuple) and output.ndim == 3):  # such as (output, weights)
+            return outcome._replace(output=output)
+    return outcome._replace(problem=_not_a_matrix(value), shown=reprlib.repr(value))
 
 
 def _not_a_matrix(value: object) -> str:

@@ -16,6 +16,7 @@ SCORES, MASK, SOFTMAX, OUTPUT = (
     "3 (the softmax)",
     "4 (the output)",
 )
+_MOST_BROADCAST = 2**16
 
 
 class Mistake(NamedTuple):
@@ -36,6 +37,14 @@ def _filling(value: float) -> Callable[[Exercise, Array, Array], Array]:
 
 def _adding(value: float) -> Callable[[Exercise, Array, Array], Array]:
     return lambda x, scores, visible: scores + ~visible * value
+
+
+def _modest(matrix: Array) -> Array:
+    """Mixing up rows and columns can broadcast a long, thin matrix to a vast square."""
+    short, long = sorted(matrix.shape[-2:])
+    if short != long and matrix.size // short * long > _MOST_BROADCAST:
+        raise ValueError("such code would have crashed")
+    return matrix
 
 
 def _diagonal(x: Exercise, shift: int = 0) -> Array:
@@ -64,15 +73,15 @@ def _score_mistakes() -> Iterator[Mistake]:
     )
     yield wrong(
         "Q and K are swapped: the scores are K Q^T, not Q K^T.",
-        product=lambda x: x.k @ flipped(x.q),
+        product=lambda x: _modest(x.k @ flipped(x.q)),
     )
     hint = "K is not transposed: each score is a row of Q times a row of K, as in Q K^T."
     yield wrong(hint, product=lambda x: x.q @ x.k)
     hint = "Q is transposed instead of K: the scores are Q K^T, not Q^T K."
-    yield wrong(hint, product=lambda x: flipped(x.q) @ x.k)
+    yield wrong(hint, product=lambda x: flipped(_modest(x.q)) @ x.k)
     hint = "Q and K are multiplied cell by cell: the scores need a matrix product."
-    yield wrong(hint, product=lambda x: x.q * x.k)
-    yield wrong(hint, product=lambda x: x.q * flipped(x.k))
+    yield wrong(hint, product=lambda x: _modest(x.q) * _modest(x.k))
+    yield wrong(hint, product=lambda x: _modest(x.q) * flipped(_modest(x.k)))
 
 
 def _pattern_mistakes() -> Iterator[Mistake]:
@@ -87,7 +96,7 @@ def _pattern_mistakes() -> Iterator[Mistake]:
     )
     yield wrong(
         "The mask is transposed: it hides the past, not the future.",
-        visible=lambda x: x.visible().T,
+        visible=lambda x: _modest(x.visible()).T,
     )
     yield wrong(
         "The mask puts the first query on the first key, not the last on the last.",
@@ -160,10 +169,10 @@ def _softmax_mistakes() -> Iterator[Mistake]:
     yield wrong(hint, total=lambda powers: powers.sum(axis=-2, keepdims=True))
 
     def max_across(scores: Array) -> Array:
-        return flipped(row_max(scores))
+        return flipped(row_max(_modest(scores)))
 
     def sum_across(powers: Array) -> Array:
-        return flipped(row_sum(powers))
+        return flipped(row_sum(_modest(powers)))
 
     for shift in (row_max, lambda scores: 0, np.max):
         hint = "The row sums lack keepdims=True, so column j is divided by the sum of row j."
@@ -198,9 +207,9 @@ def _output_mistakes() -> Iterator[Mistake]:
         ),
         (
             "The weights and V are multiplied cell by cell: the output needs a matrix product.",
-            lambda x, weights: weights * x.v,
+            lambda x, weights: _modest(weights) * x.v,
         ),
-        ("The product is reversed: it is weights V, not V weights.", lambda x, w: x.v @ w),
+        ("The product is reversed: it is weights V, not V weights.", lambda x, w: x.v @ _modest(w)),
         ("The weights were multiplied by K, not by V.", lambda x, weights: weights @ x.k),
     ):
         yield _mistake(OUTPUT, hint, average=average)
