@@ -297,3 +297,12 @@ def test_plain_rows_do_not_go_through_the_grammar_one_by_one(separator, label):
     with mock.patch.object(rows, "split_cells", wraps=rows.split_cells) as split:
         assert read(text) == [matrix] * 3
     assert split.call_count < 50
+
+
+@pytest.mark.parametrize("form", [".0f", ".4f", "g", ".3e", ""])
+def test_an_answer_has_the_same_precision_in_blocks_as_in_single_rows(form):
+    (matrix,) = random_matrices((200, 2))
+    lines = [f"{a / 7:{form}},{b * 300:{form}}" for a, b in matrix.tolist()]
+    plain = parse_answer("\n".join(lines), 2)
+    bracketed = parse_answer("\n".join(f"[{line}]" for line in lines), 2)
+    assert plain[1:] == bracketed[1:] and np.array_equal(plain.numbers, bracketed.numbers)

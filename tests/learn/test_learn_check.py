@@ -96,6 +96,7 @@ def test_each_bug_is_traced_to_its_step_and_named(name, precision):
 @pytest.mark.parametrize(
     "names",
     list(itertools.combinations(COMMON, 2))
+    + [("no transpose", "mask late"), ("swapped", "no softmax")]
     + [("weights.T", name) for name in ("no scale", "triu(0)", "overflow")],
     ids="+".join,
 )

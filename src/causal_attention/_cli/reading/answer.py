@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from .rows import Row, RowReader
 from .sources import ARRAY_SUFFIXES, read_text
 
 _OWN_LABEL = re.compile(r"^[ \t]*[A-Za-z_]\w*[ \t]*[:=](?=[ \t]*(?:\[|[\w.]+\())", re.MULTILINE)
+_SPACED = str.maketrans(",;", "  ")
+_FORMS = _SPACED | str.maketrans("23456789", "1" * 8)  # many cells, few forms of one precision
 _FLOAT64_PLACES = 400  # no float64 has a digit further than this from the point
 
 
@@ -27,33 +30,41 @@ def read_answer(path: str, width: int) -> Answer:
 
 def parse_answer(text: str, width: int) -> Answer:
     """NaN is allowed: it makes an answer wrong, not unreadable."""
-    reader = RowReader(_OWN_LABEL.sub("", text, count=1), finite=False)
+    numbers = array("d")
+    precisions: set[tuple[int, int]] = set()
+
+    def add(cells: Iterable[str], width: int) -> None:
+        precisions.update(_precision(cell) for cell in cells if not cell[-1].isalpha())  # not nan
+        reader.subject, reader.width = f"row {len(numbers) // width + 1} of the answer", width
+
+    def take_block(block: np.ndarray, printed: str) -> bool:
+        numbers.frombytes(block.tobytes())
+        has_exponent = "e" in printed or "E" in printed
+        add(set(printed.translate(_SPACED if has_exponent else _FORMS).split()), block.shape[1])
+        return True
+
+    if ":" in text or "=" in text:  # spares a long text of numbers the search
+        text = _OWN_LABEL.sub("", text, count=1)
+    reader = RowReader(text, finite=False, take_block=take_block)
     reader.subject, reader.width = "row 1 of the answer", width
-    numbers, rows = array("d"), 0
-    decimals, digits = -_FLOAT64_PLACES, 1
     for row in reader:
         if not isinstance(row, Row):
             continue
-        if rows and len(row.numbers) != reader.width:
+        if numbers and len(row.numbers) != reader.width:
             raise reader.error(
                 f"{reader.subject} has {counted(len(row.numbers), 'number')}; "
                 f"expected {reader.width}, like the rows before it",
                 row.line,
             )
         numbers.extend(row.numbers)
-        rows += 1
-        reader.subject, reader.width = f"row {rows + 1} of the answer", len(row.numbers)
-        for cell in row.cells:
-            if not cell[-1].isalpha():  # nan and inf have no precision
-                cell_decimals, cell_digits = _precision(cell)
-                decimals, digits = max(decimals, cell_decimals), max(digits, cell_digits)
-    if not rows:
+        add(row.cells, len(row.numbers))
+    if not numbers:
         raise reader.error(
             "the answer has no numbers; expected one row per query", reader.line or 1
         )
-    if decimals == -_FLOAT64_PLACES:  # nothing but nan and inf
-        decimals = MAX_DECIMALS
-    return Answer(np.frombuffer(numbers).reshape(rows, -1), decimals, digits)
+    decimals = max((decimals for decimals, _ in precisions), default=MAX_DECIMALS)
+    digits = max([1, *(digits for _, digits in precisions)])
+    return Answer(np.frombuffer(numbers).reshape(-1, reader.width), decimals, digits)
 
 
 def _precision(cell: str) -> tuple[int, int]:

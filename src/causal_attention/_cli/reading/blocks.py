@@ -1,4 +1,4 @@
-"""Runs of plain rows, which NumPy reads some hundred times faster than the grammar does."""
+"""Runs of plain rows, which NumPy reads far faster than the grammar does."""
 
 import re
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class Block(NamedTuple):
     numbers: np.ndarray | None  # None if the grammar has to read, or refuse, this stretch
     end: int
     lines: int = 0
+    text: str = ""
 
 
 def read_block(text: str, start: int, width: int) -> Block:
@@ -31,4 +32,4 @@ def read_block(text: str, start: int, width: int) -> Block:
     except ValueError:
         return Block(None, end)
     is_sound = numbers.shape[1] == width and np.isfinite(numbers).all()
-    return Block(numbers if is_sound else None, end, len(lines))
+    return Block(numbers if is_sound else None, end, len(lines), rows)

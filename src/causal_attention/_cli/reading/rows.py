@@ -49,8 +49,8 @@ class Row(NamedTuple):
 class RowReader:
     """Iterates over labels and rows. Between two of them, the caller says what comes next.
 
-    Runs of plain rows of the expected width are first offered to `take_block`, as one matrix. If
-    it declines, they come one by one, so that an error can name its line.
+    Runs of plain rows of the expected width are first offered to `take_block`, as one matrix and
+    as text. If it declines, they come one by one, so that an error can name its line.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class RowReader:
         text: str,
         finite: bool = True,
         name: str = DIRECT_NAME,
-        take_block: Callable[[np.ndarray], bool] | None = None,
+        take_block: Callable[[np.ndarray, str], bool] | None = None,
     ) -> None:
         label = rf"\b(?:{name}\s*=\s*){{0,3}}{name}\s*[:=]"
         # Patterns that plain rows never need are left for `re` to compile on first use.
@@ -115,7 +115,7 @@ class RowReader:
             if self._take_block and is_due and self.width:
                 block = read_block(self._text, position, self.width)
                 tried_until = block.end
-                if block.numbers is not None and self._take_block(block.numbers):
+                if block.numbers is not None and self._take_block(block.numbers, block.text):
                     position = block.end
                     number = self.line = number + block.lines
                     continue

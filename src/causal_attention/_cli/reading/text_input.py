@@ -140,7 +140,7 @@ class _Parser:
             self._finish(matrix, "")
             self._start([DIRECT[len(self.matrices)]], None)
 
-    def _take_block(self, block: np.ndarray) -> bool:
+    def _take_block(self, block: np.ndarray, _text: str) -> bool:
         if self.current is None or len(block) > self._rows_left(self.current):
             return False
         while len(block):

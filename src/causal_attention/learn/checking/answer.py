@@ -14,6 +14,7 @@ from .precision import ALL_DECIMALS, Answer, largest_in_row
 _FLOAT32_EPSILON = 2.0**-23
 _MISTAKE_NOISE = 2e-6  # float32's, relative to the largest number in a row of a mistaken output
 _TELLING_DECIMALS = 2  # with fewer, most mistakes round to the right answer
+_TELLING_WEIGHTS = 2**18  # with more, and telling decimals, a mistake shows in some number
 
 
 def judge_answer(answer: Answer, exercise: Exercise, output: np.ndarray) -> tuple[bool, list[str]]:
@@ -67,7 +68,8 @@ def _doubts(answer: Answer, exercise: Exercise, right: np.ndarray) -> list[str]:
     """Mistakes that the answer fits too, though more decimals would have ruled them out."""
     tolerance = TOLERANCE + 2 * _MISTAKE_NOISE * largest_in_row(right)
     is_fine = (np.abs(answer.numbers - right) <= tolerance / 3).all()
-    if is_fine or _weights(exercise) > MAX_DIAGNOSED_WEIGHTS:
+    most = MAX_DIAGNOSED_WEIGHTS if answer.decimals < _TELLING_DECIMALS else _TELLING_WEIGHTS
+    if is_fine or _weights(exercise) > most:
         return []
 
     def fits(recipe: Recipe) -> bool:

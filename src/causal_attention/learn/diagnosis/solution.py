@@ -5,7 +5,7 @@ import numpy as np
 from ..exercise import TOLERANCE, Exercise
 from .mistakes import MISTAKES, OVERFLOW
 from .probes import Run, observe, observe_overflow
-from .recipe import Array, Recipe
+from .recipe import Array, Recipe, row_max
 from .search import Cause, describe, find_causes, hints
 
 
@@ -45,7 +45,8 @@ def diagnose(run: Run, evidence: list[tuple[Exercise, Array]]) -> list[str]:
 def _overflows_anyway(cause: Cause) -> bool:
     """Some mistakes fail on large scores even where the largest is subtracted."""
     plainest = (next(m for m in MISTAKES if m.hint == mistake.hint) for mistake in cause)
-    return any(observe_overflow(Recipe(**mistake.changes).output) for mistake in plainest)
+    changes = {field: part for mistake in plainest for field, part in mistake.changes.items()}
+    return observe_overflow(Recipe(**changes).output) is not None
 
 
 def _agrees(predicted: Array | None, output: Array, exercise: Exercise) -> bool:
@@ -54,6 +55,7 @@ def _agrees(predicted: Array | None, output: Array, exercise: Exercise) -> bool:
     is_finite = np.isfinite(predicted)
     if not np.array_equal(is_finite, np.isfinite(output)):
         return False
-    size = max(np.abs(predicted[is_finite]).max(initial=0), np.abs(exercise.v).max())
-    error = np.abs(predicted[is_finite] - output[is_finite])
+    predicted, output = np.where(is_finite, predicted, 0), np.where(is_finite, output, 0)
+    size = np.maximum(row_max(np.abs(predicted)), np.abs(exercise.v).max())
+    error = np.abs(predicted - output)
     return bool((error <= TOLERANCE + 1e-4 * size).all())  # wrong scales strain float32
