@@ -13,10 +13,10 @@ namespace attention {
 namespace {
 
 // An attribute of a named tuple. Its name is made once, which halves the cost of a small call.
-#define FIELD(owner, name)                                   \
+#define FIELD(owner, name)                                    \
   [&]() -> nb::object {                                       \
     static PyObject* key = PyUnicode_InternFromString(#name); \
-    return nb::getattr(owner, nb::handle(key));              \
+    return nb::getattr(owner, nb::handle(key));               \
   }()
 
 PerQuery read_per_query(Arrays& arrays, nb::handle value) {

@@ -8,6 +8,7 @@ TYPE_CHECKING = False  # importing `typing` would take longer than the rest of t
 if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
+    from . import learn as learn
     from . import transformers as transformers
     from ._api import attention, merge, weights
     from ._caches import KVCache, PagedKVCache
@@ -35,7 +36,7 @@ _HOMES = {
     **dict.fromkeys(("get_num_threads", "set_num_threads"), "._threads"),
     **dict.fromkeys(("KVCache", "PagedKVCache"), "._caches"),
 }
-_MODULES = ("compat", "distributed", "transformers")
+_MODULES = ("compat", "distributed", "learn", "transformers")
 
 # Pickles name their classes by the modules that once held them.
 __path__.append(os.path.join(os.path.dirname(__file__), "_old_names"))

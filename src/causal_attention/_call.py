@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from ._arrays import Array
 from ._masks import Bounds, lower
 
-MAX_DIM = 1024
-
 
 class Options(NamedTuple):
     """Every option of `attention`, as given. The comments say what `make_plan` turns it into."""

@@ -164,7 +164,8 @@ sides = st.none() | st.integers(0, 5)
 
 
 @given(st.integers(0, 9), st.integers(1, 9), st.none() | st.integers(-9, 9),
-       st.none() | st.integers(1, 5) | st.tuples(sides, sides), st.booleans(), st.booleans())  # fmt: skip
+       st.none() | st.integers(1, 5) | st.tuples(sides, sides),
+       st.booleans(), st.booleans())  # fmt: skip
 def test_bidirectional_masks(queries, keys, offset, window, packed, padded):
     position = np.arange(queries)[:, None] + (keys - queries if offset is None else offset)
     key = np.arange(keys)
@@ -194,3 +195,8 @@ def test_a_bad_two_sided_window_is_refused_by_name(window, error):
 def test_a_bidirectional_mask_prints_as_its_call():
     for text in ("bidirectional()", "bidirectional(window=(None, 2), offset=1)"):
         assert repr(eval(text)) == text
+
+
+def test_a_mask_shows_itself_in_a_notebook():
+    assert "causal(window=3)" in causal(window=3)._repr_html_()
+    assert causal(valid=[0, 1, 1])._repr_html_().count("<tr") < causal()._repr_html_().count("<tr")

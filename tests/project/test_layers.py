@@ -29,7 +29,7 @@ LAYERS = [
     ["_frameworks"],
     ["_backends"],
     ["_call"],
-    ["_masks", "_threads", "_files"],
+    ["_masks", "_threads", "_shapes", "_files"],
     ["_arrays"],
     ["_torch_internals"],
 ]
@@ -111,7 +111,7 @@ def test_the_kernels_includes_point_down():
 
 def test_every_other_module_is_private():
     public = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "."))}
-    assert public - {"learn"} == {"compat", "distributed", "transformers", "py"}
+    assert public == {"compat", "distributed", "learn", "transformers", "py"}
 
 
 def test_the_package_and_its_metadata_agree_on_the_version():

@@ -18,12 +18,12 @@ from .._plan import (
     Placement,
     Plan,
     Source,
-    check_no_wider,
     framework_of,
     make_plan,
     read_inputs,
     run,
 )
+from .._shapes import check_no_wider
 
 
 class Store(NamedTuple):

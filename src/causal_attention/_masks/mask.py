@@ -195,7 +195,7 @@ def _register_with_jax() -> None:
 
     def flatten(mask: Mask) -> tuple[list[Any], tuple[Any, ...]]:
         arrays = to_operands(mask)
-        static = [(name, arrays.pop(name), None) for name in SIZES]
+        static: list[Any] = [(name, arrays.pop(name), None) for name in SIZES]
         for name, x in arrays.items():
             # JAX would wrap these to 32 bits.
             if isinstance(x, (int, np.ndarray)) and np.abs(x).max(initial=0) >= 2**31:
@@ -204,8 +204,11 @@ def _register_with_jax() -> None:
         return list(arrays.values()), tuple(static)
 
     def unflatten(static: tuple[Any, ...], arrays: list[Any]) -> Mask:
-        fields = {name: x if shape is None else np.reshape(x, shape) for name, x, shape in static}
-        return Mask(Pattern(**dict(zip(ARRAYS, arrays, strict=True)) | fields))
+        fields: dict[str, Any] = {
+            name: x if shape is None else np.reshape(x, shape) for name, x, shape in static
+        }
+        leaves: dict[str, Any] = dict(zip(ARRAYS, arrays, strict=True))
+        return Mask(Pattern(**leaves | fields))
 
     sys.modules["jax"].tree_util.register_pytree_node(Mask, flatten, unflatten)
 

@@ -156,9 +156,10 @@ def _check_range(least: int, most: int, name: str) -> None:
 
 
 def _shapes(pattern: Pattern) -> list[tuple[str, Any]]:
+    fields: tuple[Any, ...] = pattern
     return [
         (name, value.shape)
-        for name, value in zip(Pattern._fields, pattern, strict=True)
+        for name, value in zip(Pattern._fields, fields, strict=True)
         if is_array(value) and name not in _EDGES and value.ndim
     ]
 

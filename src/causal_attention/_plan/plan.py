@@ -5,7 +5,8 @@ from typing import Any
 from .. import _frameworks
 from .._arrays import Array
 from .._call import Options, Plan
-from .checks import check_arrays, check_options
+from .._shapes import check_arrays
+from .checks import check_options
 
 
 def read_inputs(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:

@@ -96,7 +96,8 @@ def flash_attn_with_kvcache(
                 k_cache.transpose(1, 2), v_cache.transpose(1, 2), in_pages(table, ends, k_cache)
             )
         else:
-            source = Source(*(_as_rows(x, table, keys).transpose(1, 2) for x in pools.values()))
+            k_rows, v_rows = (_as_rows(x, table, keys).transpose(1, 2) for x in pools.values())
+            source = Source(k_rows, v_rows)
         return attend(plan, q, source, return_softmax_lse)
 
     if k is None or v is None or not added:

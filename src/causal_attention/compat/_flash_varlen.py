@@ -137,11 +137,8 @@ def _attend_on_host(
         if getattr(options.alibi, "ndim", 0) == 2:
             own = options._replace(alibi=None if is_padding else options.alibi[index])
         parts = q[None, slice(*rows)], k[None, slice(*keys)], v[None, slice(*keys)]
-        out, lse, weights = (
-            attend_rows(*parts, own, True)
-            if return_attn_probs
-            else (attend_rows(*parts, own, False), None, None)
-        )
+        found = attend_rows(*parts, own, return_attn_probs)
+        out, lse, weights = found if return_attn_probs else (found, found, found)
         outs.append(out[0])
         lses.append(lse)
         if wants_probs and not is_padding:
