@@ -19,7 +19,8 @@ endif()
 function(add_kernel name)
   set(target _kernel_${name})
   nanobind_add_module(${target} NOMINSIZE NOSTRIP
-    csrc/bindings/module.cpp csrc/passes/forward.cpp csrc/passes/backward.cpp)
+    csrc/bindings/module.cpp csrc/passes/forward.cpp csrc/passes/backward.cpp
+    csrc/passes/transfer.cpp)
   target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE KERNEL_MODULE=${target})
   # Only explicit multiply-adds may fuse: the same bits on every path depend on it.

@@ -9,17 +9,19 @@ namespace attention {
 
 using Index = std::int64_t;
 
-enum class Type { float64, float32, float16, bfloat16, int64 };
+enum class Type { float64, float32, float16, bfloat16, int8, int4, int64, uint8 };
 
 struct TypeInfo {
   const char* name;
-  int bytes;
+  int bits;
 };
-constexpr TypeInfo kTypes[] = {
-    {"float64", 8}, {"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"int64", 8}};
+constexpr TypeInfo kTypes[] = {{"float64", 64}, {"float32", 32}, {"float16", 16}, {"bfloat16", 16},
+                               {"int8", 8},     {"int4", 4},     {"int64", 64},   {"uint8", 8}};
 
-constexpr int size_of(Type type) { return kTypes[static_cast<int>(type)].bytes; }
+constexpr int bits_of(Type type) { return kTypes[static_cast<int>(type)].bits; }
+constexpr int size_of(Type type) { return bits_of(type) / 8; }
 constexpr bool is_float(Type type) { return type <= Type::bfloat16; }
+constexpr bool is_quantised(Type type) { return type == Type::int8 || type == Type::int4; }
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -67,9 +69,23 @@ struct Bounds {
   Tensor expiry;
 };
 
+// K or V, (slabs, KV heads, rows, dim). In a cache of our own it lies in blocks, which
+// sources/key_blocks.hpp describes, and strides[2] is then from one block to the next.
+struct Stored : Tensor {
+  static constexpr int kBlockKeys = 32;
+  Index block_bytes = 0;
+
+  bool in_blocks() const { return block_bytes; }
+  int dim() const { return static_cast<int>(shape[3]); }
+  // Where a row begins, or the block that holds it.
+  char* find(Index slab, Index head, Index row) const {
+    return at(slab, head, in_blocks() ? row / kBlockKeys : row);
+  }
+};
+
 // See Source and Placement in _call.py.
 struct Source {
-  Tensor k, v;
+  Stored k, v;
   Index keys = 0, kept = 0, dropped = 0;
   Tensor pages, page_starts, query_starts;
 };
@@ -107,7 +123,16 @@ struct Gradients {
   Tensor q, k, v, sinks, bias;  // outgoing; k, v and bias are contiguous
 };
 
+// Some tokens of each of a call's sequences, laid out as its q is, and where they go in its source.
+struct Tokens {
+  Tensor k, v;
+  PerQuery first_keys;  // its one query stands for the sequence
+};
+
 class Team;
+
+void store_tokens(const Call& call, const Tokens& tokens, Team& team);
+void fetch_tokens(const Call& call, const Tokens& tokens, Team& team);
 
 void forward(const Call& call, Team& team);
 void backward(const Call& call, const Gradients& gradients, Team& team);

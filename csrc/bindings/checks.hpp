@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "call.hpp"
+#include "sources/key_blocks.hpp"
 
 namespace attention {
 
@@ -75,6 +75,16 @@ class Expect {
 
 constexpr bool kOptional = true;
 
+inline void check_blocks(const Tensor& bytes, const Stored& stored, bool of_keys) {
+  constexpr Index any = Expect::kAny;
+  require(is_float(stored.type) || is_quantised(stored.type), "blocks", "have the wrong type");
+  require(1 <= stored.dim() && stored.dim() <= kMostDim, "blocks", "have a dim out of range");
+  Expect(bytes, "array of blocks")
+      .of(Type::uint8)
+      .shaped({any, any, any, BlockFormat(stored, of_keys).bytes()})
+      .contiguous_from(3);
+}
+
 inline void check_bounds(const Call& call) {
   const Index batch = call.q.shape[0], queries = call.q.shape[2], far = Index{1} << 62;
   for (const PerQuery* bound : {&call.bounds.start, &call.bounds.stop, &call.bounds.position}) {
@@ -87,29 +97,25 @@ inline void check_bounds(const Call& call) {
       .shaped({batch, call.source.keys}, 1);
 }
 
-inline void check_pages(const Call& call) {
+// `end_of(sequence)` is where the keys that the call reaches end.
+template <class EndOf>
+void check_pages(const Call& call, EndOf end_of) {
   const Source& source = call.source;
+  const Tensor& starts = source.page_starts;
   Expect(source.pages, "page table").of(Type::int64).shaped({Expect::kAny});
-  Expect(source.page_starts, "page_starts")
-      .shaped({call.sequences() + 1})
-      .rises_to(source.pages.shape[0]);
+  Expect(starts, "page_starts").shaped({call.sequences() + 1}).rises_to(source.pages.shape[0]);
   for (Index i = 0; i < source.pages.shape[0]; ++i) {
     const Index page = source.pages.get<Index>(i);
     require(0 <= page && page < source.k.shape[0], "page table", "points outside the pool");
   }
   for (Index sequence = 0; sequence < call.sequences(); ++sequence) {
-    const Tensor& starts = source.page_starts;
-    const Index room =
-        (starts.get<Index>(sequence + 1) - starts.get<Index>(sequence)) * source.k.shape[2];
-    const Index batch = source.query_starts ? 0 : sequence, first = call.first_query(sequence);
-    for (Index query = first; query < first + call.queries(sequence); ++query) {
-      const Index stop = std::min(call.bounds.stop(batch, query), source.keys);
-      require(stop <= room, "mask", "reaches past a sequence's pages");
-    }
+    const Index pages = starts.get<Index>(sequence + 1) - starts.get<Index>(sequence);
+    require(end_of(sequence) <= pages * source.k.shape[2], "call",
+            "reaches past a sequence's pages");
   }
 }
 
-inline void check_inputs(const Call& call) {
+inline void check_source(const Call& call) {
   constexpr Index any = Expect::kAny;
   const Source& source = call.source;
   const auto [batch, heads, queries, dim] = call.q.shape;
@@ -119,25 +125,66 @@ inline void check_inputs(const Call& call) {
       .shaped({any, any, any, any})
       .that(1 <= dim && dim <= kMostDim, "has a dim out of range");
   Expect(source.k, "k")
-      .of_floats()
       .shaped({any, any, any, dim})
       .that(kv_heads && heads % kv_heads == 0, "has the wrong heads");
   Expect(source.v, "v")
-      .of_floats()
-      .shaped({slabs, kv_heads, rows, any})
+      .shaped({slabs, kv_heads, any, any})
       .that(source.v.shape[3] <= kMostDim, "has a dim out of range");
+  require(source.v.shape[2] == rows, "v", "has other rows than k");
+  require(source.k.in_blocks()
+              ? source.v.in_blocks()
+              : is_float(source.k.type) && is_float(source.v.type) && !source.v.in_blocks(),
+          "k or v", "has the wrong type");
   require(source.keys >= 0 && source.kept >= 0 && source.dropped >= 0, "placement", "is negative");
+  require(!source.k.in_blocks() || (source.kept | source.dropped) % kBlockKeys == 0, "placement",
+          "splits a block");
   Expect(source.query_starts, "query_starts", kOptional)
       .that(batch == 1, "needs a batch of one")
       .rises_to(queries);
-  check_bounds(call);
-  if (source.pages) {
-    check_pages(call);
-  } else {
-    const Index needed = std::max(
-        {std::min(source.kept, source.keys), source.keys - source.dropped, Index{source.keys > 0}});
-    require(slabs == call.sequences() && needed <= rows, "k", "is smaller than its placement");
+  if (source.pages) return;
+  const Index needed = std::max(
+      {std::min(source.kept, source.keys), source.keys - source.dropped, Index{source.keys > 0}});
+  require(slabs == call.sequences() && needed <= rows, "k", "is smaller than its placement");
+}
+
+inline void check_transfer(const Call& call, const Tokens& tokens, bool stores) {
+  check_source(call);
+  const Source& source = call.source;
+  require(source.k.in_blocks(), "k", "is not in blocks");
+  for (const auto& [theirs, ours] : {std::pair{&tokens.k, &source.k}, {&tokens.v, &source.v}}) {
+    const Expect expect(*theirs, "tokens");
+    expect.of_floats().shaped({call.q.shape[0], call.kv_heads(), call.q.shape[2], ours->dim()});
+    if (is_float(ours->type)) expect.of(ours->type);
+    if (is_quantised(ours->type) && !stores) expect.of(Type::float32).contiguous_from(3);
   }
+  Expect(tokens.first_keys.array, "first keys", kOptional)
+      .of(Type::int64)
+      .shaped({call.sequences()});
+  const auto end_of = [&](Index sequence) {
+    return tokens.first_keys(sequence, 0) + call.queries(sequence);
+  };
+  for (Index sequence = 0; sequence < call.sequences(); ++sequence) {
+    const Index first = tokens.first_keys(sequence, 0);
+    require(0 <= first && first <= source.keys - call.queries(sequence), "tokens",
+            "lie outside the keys");
+  }
+  if (source.pages) check_pages(call, end_of);
+}
+
+inline void check_inputs(const Call& call) {
+  check_source(call);
+  check_bounds(call);
+  const Source& source = call.source;
+  const auto [batch, heads, queries, dim] = call.q.shape;
+  const auto end_of = [&](Index sequence) {
+    const Index row = call.source.query_starts ? 0 : sequence, first = call.first_query(sequence);
+    Index end = 0;
+    for (Index query = first; query < first + call.queries(sequence); ++query) {
+      end = std::max(end, call.bounds.stop(row, query));
+    }
+    return std::min(end, call.source.keys);
+  };
+  if (source.pages) check_pages(call, end_of);
   Expect(call.alibi, "alibi", kOptional).of_floats().shaped({batch, heads}, 1);
   Expect(call.sinks, "sinks", kOptional).of_floats().shaped({heads});
   Expect(call.bias, "bias", kOptional).of_floats().shaped({batch, heads, queries, source.keys}, 4);
@@ -161,7 +208,8 @@ inline void check_forward(const Call& call) {
 inline void check_backward(const Call& call, const Gradients& gradients) {
   check_inputs(call);
   const Source& source = call.source;
-  require(!source.pages && !source.query_starts && source.keys == source.k.shape[2],
+  require(!source.pages && !source.query_starts && !source.k.in_blocks() &&
+              source.keys == source.k.shape[2],
           "backward pass", "takes no placement");
   const auto [batch, heads, queries, dim] = call.q.shape;
   const Type sums = call.sum_type();

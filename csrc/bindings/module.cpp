@@ -24,10 +24,23 @@ PerQuery read_per_query(Arrays& arrays, nb::handle value) {
   return {arrays.read(value)};
 }
 
+// An array, or else `Blocks`.
+Stored read_stored(Arrays& arrays, nb::handle given, bool of_keys) {
+  if (!PyTuple_Check(given.ptr())) return {arrays.read(given)};
+  const Tensor bytes = arrays.read(FIELD(given, data), PyBUF_STRIDES | PyBUF_WRITABLE);
+  Stored stored{bytes};
+  stored.type = type_named(nb::cast<const char*>(FIELD(given, element)));
+  stored.shape[2] *= kBlockKeys;
+  stored.shape[3] = nb::cast<int>(FIELD(given, dim));
+  check_blocks(bytes, stored, of_keys);
+  stored.block_bytes = bytes.shape[3];
+  return stored;
+}
+
 Source read_source(Arrays& arrays, nb::handle given) {
   Source source;
-  source.k = arrays.read(FIELD(given, k));
-  source.v = arrays.read(FIELD(given, v));
+  source.k = read_stored(arrays, FIELD(given, k), true);
+  source.v = read_stored(arrays, FIELD(given, v), false);
   source.keys = source.k.shape[2];
   if (const nb::object placement = FIELD(given, placement); !placement.is_none()) {
     source.keys = nb::cast<Index>(FIELD(placement, keys));
@@ -120,6 +133,20 @@ void run_backward(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle s
   run_without_gil(threads, [&](Team& team) { backward(call, gradients, team); });
 }
 
+void run_transfer(nb::handle source, nb::handle k, nb::handle v, nb::handle first_keys, bool stores,
+                  int threads, nb::handle share) {
+  Arrays arrays(share);
+  const Tokens tokens{stores ? arrays.read(k) : arrays.result(k),
+                      stores ? arrays.read(v) : arrays.result(v),
+                      read_per_query(arrays, first_keys)};
+  Call call;
+  call.q = tokens.k;
+  call.source = read_source(arrays, source);
+  check_transfer(call, tokens, stores);
+  run_without_gil(threads,
+                  [&](Team& team) { (stores ? store_tokens : fetch_tokens)(call, tokens, team); });
+}
+
 nb::list runnable_builds() {
   nb::list builds;
 #if defined(PORTABLE_LANES16)
@@ -146,6 +173,7 @@ nb::list runnable_builds() {
 DEFINE_MODULE(KERNEL_MODULE, module) {
   module.def("forward", attention::run_forward);
   module.def("backward", attention::run_backward);
+  module.def("transfer", attention::run_transfer);
   module.def("runnable_builds", attention::runnable_builds);
   module.def("avoid_openmp", [] { attention::openmp_is_stale = true; });
 #ifdef _OPENMP

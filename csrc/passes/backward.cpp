@@ -2,7 +2,7 @@
 
 #include "passes/backward.hpp"
 
-#include "passes/blocks.hpp"
+#include "passes/tasks.hpp"
 
 namespace attention {
 namespace {

@@ -2,9 +2,9 @@
 // are read in place, a run at a time, while the next run is prefetched.
 #pragma once
 
-#include "passes/decode_keys.hpp"
-#include "passes/decode_values.hpp"
 #include "sources/key_runs.hpp"
+#include "tiles/key_product.hpp"
+#include "tiles/row_product.hpp"
 
 namespace attention {
 
@@ -16,23 +16,39 @@ class Decoder {
   explicit Decoder(const Call& call)
       : call_(call),
         sum_stride_(padded<T>(call.value_dim())),
-        queries_(padded<T>(call.dim()) * kMostRows + kLanes<T>),
+        key_format_(call.source.k, true),
+        value_format_(call.source.v, false),
+        queries_(ceil_div(call.dim(), kDimRun) * kQueryRun),
         spare_(kRun * packed_stride<T>(std::max(call.dim(), call.value_dim()))),
         sums_(kMostRows * sum_stride_),
         tile_sums_(kMostRows * sum_stride_) {}
 
   ScoreRows<T>& scores() { return scores_; }
 
+  // Other blocks are rare, and go the way of many rows.
+  bool can_read() const {
+    const Type k = key_format_.type(), v = value_format_.type();
+    if (!in_blocks()) return true;
+    return is_native(k) && is_native(v) &&
+           call_.value_dim() % (kLanes<T> * (v == Type::int4 ? 2 : 1)) == 0;
+  }
+
   void start(const BlockPlace& place, const T* panel_of_queries) {
     place_ = place;
-    for (int column = 0; column < padded<T>(call_.dim()); ++column) {
+    scores_.clear(place.rows);
+    for (int row = 0; row < place.rows && in_blocks(); ++row) {
+      for (int column = 0; column < call_.dim(); ++column) {
+        queries_[column / kDimRun * kQueryRun + row * ScoreRows<T>::kStride + column % kDimRun] =
+            panel_of_queries[column * kPanel<T> + row];
+      }
+    }
+    for (int column = 0; column < padded<T>(call_.dim()) && !in_blocks(); ++column) {
       // Each store overruns into the next column's place. The panel's padding is 0 times the scale,
       // which may be NaN.
       store(queries_ + column * place.rows,
             column < call_.dim() ? load(panel_of_queries + column * kPanel<T>) : Vec<T>{});
     }
     fill(sums_.get(), place.rows * sum_stride_, T(0));
-    fill(tile_sums_.get(), place.rows * sum_stride_, T(0));
   }
 
   // Moves to `keys`, and finds `next` too, for prefetching.
@@ -45,8 +61,9 @@ class Decoder {
     next.end = std::min(next.end, next.begin + 1);  // one run
     for_each_run<kRun>(call_, place_, next, note);
     if (keys.tile % kWarmTiles == 0 && known_runs_ > tile_runs_ && !call_.source.pages) {
-      warm_tlb(runs_[tile_runs_].k, call_.source.k.strides[2], kWarmTiles * kKeyTile);
-      warm_tlb(runs_[tile_runs_].v, call_.source.v.strides[2], kWarmTiles * kKeyTile);
+      const int steps = kWarmTiles * kKeyTile / (in_blocks() ? kBlockKeys : 1);
+      warm_tlb(runs_[tile_runs_].k, call_.source.k.strides[2], steps);
+      warm_tlb(runs_[tile_runs_].v, call_.source.v.strides[2], steps);
     }
   }
 
@@ -54,6 +71,10 @@ class Decoder {
     for (int index = 0; index < tile_runs_; ++index) {
       const KeyRun& run = runs_[index];
       RunPrefetch ahead = ahead_of(index);
+      if (in_blocks()) {
+        score_block(run, ahead);
+        continue;
+      }
       read<KeyProduct, 2 * kLanes<T>>(
           call_.source.k, run.k, run.count, [&](auto product, EvenRows keys, int first) {
             product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
@@ -70,10 +91,21 @@ class Decoder {
     for (int index = 0; index < tile_runs_; ++index) {
       const KeyRun& run = runs_[index];
       RunPrefetch ahead = ahead_of(tile_runs_ + index);
-      read<ValueProduct, 1>(call_.source.v, run.v, run.count,
-                            [&](auto product, EvenRows values, int) {
-                              product.add(values, scores_.at(0, run.begin), tile_sums_, ahead);
-                            });
+      const RowSums<T> sums{tile_sums_, sum_stride_,
+                            index ? RowSums<T>::carry_on : RowSums<T>::overwrite};
+      const T* weights = scores_.at(0, run.begin);
+      if (in_blocks()) {
+        const int lane = run.begin % kBlockKeys;
+        if (is_quantised(value_format_.type()))
+          scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
+        multiply_block(value_format_, value_format_.rows(run.v, lane, run.count), weights, sums,
+                       ahead);
+        continue;
+      }
+      read<RowProduct, 1>(call_.source.v, run.v, run.count,
+                          [&](auto product, EvenRows values, int) {
+                            product.multiply(values, weights, sums, ahead);
+                          });
     }
   }
 
@@ -87,7 +119,6 @@ class Decoder {
     for (int row = 0; row < place_.rows; ++row) {
       for (int i = row * sum_stride_, end = i + sum_stride_; i < end; i += kLanes<T>) {
         store(sums_ + i, fma(load(sums_ + i), splat(rescale[row]), load(tile_sums_ + i)));
-        store(tile_sums_ + i, Vec<T>{});
       }
     }
   }
@@ -110,6 +141,36 @@ class Decoder {
  private:
   static constexpr int kRun = RunPrefetch::kRows;
   static constexpr int kWarmTiles = 4;  // measured best
+  static constexpr int kQueryRun = kMostRows * ScoreRows<T>::kStride;
+  static_assert(kRun == kBlockKeys);
+
+  bool in_blocks() const { return call_.source.k.in_blocks(); }
+
+  // Whether a type is worth code of its own.
+  static constexpr bool is_native(Type type) { return (sizeof(T) == 8) == (type == Type::float64); }
+
+  void multiply_block(const BlockFormat& format, EvenRows matrix, const T* rows, RowSums<T> sums,
+                      RunPrefetch& ahead) {
+    format.with_element([&]<class Element>(Element) {
+      if constexpr ((sizeof(T) == 8) == (sizeof(Element) == 8)) {
+        with_constant<kMostRows>(place_.rows, [&](auto count) {
+          RowProduct<T, Element, count.value>::multiply(matrix, rows, sums, ahead);
+        });
+      }
+    });
+  }
+
+  // All its keys, since they lie across the lanes.
+  void score_block(const KeyRun& run, RunPrefetch& ahead) {
+    const int first_key = run.begin / kBlockKeys * kBlockKeys;
+    for (int first = 0; first < call_.dim(); first += kDimRun) {
+      const EvenRows keys = key_format_.rows(run.k, first, std::min(kDimRun, call_.dim() - first));
+      const RowSums<T> sums{scores_.at(0, first_key), ScoreRows<T>::kStride,
+                            first ? RowSums<T>::add : RowSums<T>::overwrite};
+      multiply_block(key_format_, keys, queries_ + first / kDimRun * kQueryRun, sums, ahead);
+    }
+    if (is_quantised(key_format_.type())) scores_.scale_block(first_key, key_format_.scales(run.k));
+  }
 
   // Runs are read in the order: this tile's K, its V, the next tile's K.
   INLINE RunPrefetch ahead_of(int step) const {
@@ -156,11 +217,12 @@ class Decoder {
 
   const Call& call_;
   int sum_stride_;
+  BlockFormat key_format_, value_format_;
   BlockPlace place_{};
   KeyRun runs_[kKeyTile + 1];  // this tile's, then the first of the next
   int tile_runs_ = 0, known_runs_ = 0;
   ScoreRows<T> scores_;
-  Buffer<T> queries_;           // [column][row]
+  Buffer<T> queries_;           // [column][row], or for blocks [run of columns][row][column]
   Buffer<T> spare_;             // for rows that cannot be read in place
   Buffer<T> sums_, tile_sums_;  // [row][column]
 };

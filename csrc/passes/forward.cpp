@@ -4,8 +4,8 @@
 
 #include <deque>
 
-#include "passes/blocks.hpp"
 #include "passes/segment_totals.hpp"
+#include "passes/tasks.hpp"
 
 namespace attention {
 namespace {

@@ -29,7 +29,7 @@ class alignas(kCacheLine) ForwardWorker {
     for (int panel = 0; panel < block_.size(); ++panel) {
       pack_queries(call_, block_[panel], queries_[panel]);
     }
-    decoding_ = place.rows <= Decoder<T>::kMostRows && !call_.weights_only;
+    decoding_ = place.rows <= Decoder<T>::kMostRows && decoder_.can_read() && !call_.weights_only;
     if (decoding_) decoder_.start(place, queries_[0]);
   }
 
@@ -75,6 +75,8 @@ class alignas(kCacheLine) ForwardWorker {
       T divisors[kPanel<T>];
       for (int lane = 0; lane < panel.lanes(); lane += kLanes<T>) {
         store(divisors + lane, nonzero(load(row_sum + lane)) * kept_share);
+        if (is_quantised(call_.source.v.type))
+          rotate<kPanel<T>>(total.values(index) + lane, call_.value_dim(), true);
       }
       unpack_transposed<kPanel<T>>(
           total.values(index), PanelRows<T>(panel, call_.out).columns(0, call_.value_dim()),
@@ -104,6 +106,7 @@ class alignas(kCacheLine) ForwardWorker {
       scores_.adjust();
       scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
       if (call_.dropout) scores_.apply_dropout();
+      if (const T* scales = tile_.values().scales()) scores_.scale_by_key(scales);
       const bool careful = scores_.hides_any() && !tile_.values().are_finite();
       if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
       multiply_visible<Skip::hidden_vectors>(

@@ -1,4 +1,4 @@
-// Reads and writes the four element types as vectors of the type that sums are kept in.
+// Reads and writes the element types as vectors of the type that sums are kept in.
 #pragma once
 
 #include "call.hpp"
@@ -13,7 +13,13 @@ struct BFloat {
   std::uint16_t bits;
 };
 
-// Calls action(Element()) for the C++ type of `type`.
+struct Int8 {};
+struct Int4 {};  // two to a byte
+
+template <class Element>
+constexpr int kBits = std::is_same_v<Element, Int4> ? 4 : 8 * sizeof(Element);
+
+// Calls action(Element()) for the C++ type of a floating `type`.
 template <class Action>
 INLINE auto with_element(Type type, Action action) {
   if (type == Type::float32) return action(float());
@@ -36,6 +42,32 @@ INLINE Words<T> widen(Shorts<T> shorts) {
   if constexpr (sizeof(T) == 4) return (Words<T>)_mm256_cvtepu16_epi32((__m128i)shorts);
 #endif
   return __builtin_convertvector(shorts, Words<T>);
+}
+
+template <class T>
+INLINE Vec<T, std::int32_t> load_bytes(const char* source) {
+  using Wide = Vec<T, std::int32_t>;
+#if defined(ISA_AVX512)
+  if constexpr (sizeof(T) == 4)
+    return (Wide)_mm512_maskz_cvtepi8_epi32(0xffff, read_bytes<__m128i>(source));
+#elif defined(ISA_AVX2)
+  if constexpr (sizeof(T) == 4)
+    return (Wide)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_bytes<std::int64_t>(source)));
+#elif defined(ISA_NEON)
+  if constexpr (sizeof(T) == 4) {
+    const int8x8_t bytes = vcreate_s8(read_bytes<std::uint32_t>(source));
+    return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+  }
+#endif
+  return __builtin_convertvector(read_bytes<Vec<T, std::int8_t>>(source), Wide);
+}
+
+// The low or the high halves of a vector's worth of bytes.
+template <class T>
+INLINE Vec<T> load_nibbles(const char* source, bool high) {
+  const auto bytes = load_bytes<T>(source);
+  return __builtin_convertvector(high ? bytes >> 4 : decltype(bytes)((Words<T>)bytes << 28) >> 28,
+                                 Vec<T>);
 }
 
 constexpr std::uint32_t kHalfRebias = (127 - 15) << 23;
@@ -86,7 +118,9 @@ INLINE Shorts<float> to_bfloat(Vec<float> value) {
 
 template <class T, class Element>
 INLINE Vec<T> load_as(const char* source) {
-  if constexpr (std::is_same_v<Element, Half>) {
+  if constexpr (std::is_same_v<Element, Int8>) {
+    return __builtin_convertvector(load_bytes<T>(source), Vec<T>);
+  } else if constexpr (std::is_same_v<Element, Half>) {
     return __builtin_convertvector(from_half<T>(read_bytes<Shorts<T>>(source)), Vec<T>);
   } else if constexpr (std::is_same_v<Element, BFloat>) {
     const Words<T> bits = widen<T>(read_bytes<Shorts<T>>(source)) << 16;

@@ -22,6 +22,13 @@ struct Rows {
   }
 };
 
+// Rows of `columns` elements that start `stride` bytes apart.
+struct EvenRows {
+  const char* first;
+  Index stride;
+  int count, columns;
+};
+
 // Rows a power of two apart would compete for a few cache sets.
 template <class T>
 constexpr int packed_stride(int columns) {

@@ -13,6 +13,7 @@ struct BlockPlace {
 };
 
 // Keys [begin, begin + count) of a tile, whose rows follow each other at the tensors' strides.
+// In a source of blocks they lie in one, from its key `begin % kBlockKeys` on.
 struct KeyRun {
   char *k, *v;
   int begin, count;
@@ -25,6 +26,8 @@ INLINE void for_each_run(const Call& call, const BlockPlace& place, TileKeys key
   for (int key = keys.begin; key < keys.end;) {
     Index slab = place.sequence, row = keys.first_key() + key;
     Index count = std::min(keys.end - key, Most - key % Most);
+    if (source.k.in_blocks())
+      count = std::min<Index>(count, Stored::kBlockKeys - key % Stored::kBlockKeys);
     if (source.pages) {
       const Index page_size = source.k.shape[2];
       slab = source.pages.get<Index>(source.page_starts.get<Index>(slab) + row / page_size);
@@ -33,12 +36,13 @@ INLINE void for_each_run(const Call& call, const BlockPlace& place, TileKeys key
     } else if (row < source.kept) {
       count = std::min(count, source.kept - row);
     } else if (row < source.dropped) {
-      row = 0, count = 1;  // dropped, hence hidden, so any row will do
+      row = 0;  // dropped, hence hidden, so any row will do
+      if (!source.k.in_blocks()) count = 1;
     } else {
       row -= source.dropped;
     }
-    use(KeyRun{source.k.at(slab, place.kv_head, row), source.v.at(slab, place.kv_head, row), key,
-               static_cast<int>(count)});
+    use(KeyRun{source.k.find(slab, place.kv_head, row), source.v.find(slab, place.kv_head, row),
+               key, static_cast<int>(count)});
     key += static_cast<int>(count);
   }
 }

@@ -3,16 +3,9 @@
 #pragma once
 
 #include "call.hpp"
-#include "simd/vectors.hpp"
+#include "simd/packing.hpp"
 
 namespace attention {
-
-// Rows of `columns` elements, a whole number of vectors, that start `stride` bytes apart.
-struct EvenRows {
-  const char* first;
-  Index stride;
-  int count, columns;
-};
 
 // Asks for a line in each page of `count` rows. Misses in the TLB overlap when they come together.
 inline void warm_tlb(const char* first_row, Index stride, int count) {
@@ -27,17 +20,18 @@ class RunPrefetch {
   static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128
 
   // The two halves of the run go side by side, which is faster than one stream or four.
-  RunPrefetch(const char* first_row, const Tensor& tensor)
-      : next_(first_row), apart_(kRows / 2 * tensor.strides[2]), stride_(tensor.strides[2]) {
-    row_bytes_ = tensor.shape[3] * size_of(tensor.type);
-    if (row_bytes_ == stride_) row_bytes_ = stride_ = apart_;
+  RunPrefetch(const char* first_row, const Stored& stored) : next_(first_row) {
+    stride_ = stored.strides[2];
+    apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRows / 2 * stride_;
+    row_bytes_ = stored.shape[3] * size_of(stored.type);
+    if (row_bytes_ == stride_ || stored.in_blocks()) row_bytes_ = stride_ = apart_;
     row_end_ = first_row + row_bytes_;
   }
 
   // Fetches as much as the caller has just read.
   template <class Element, int Count>
   INLINE void keep_up() {
-    constexpr int kBytesEach = Count * sizeof(Element) / 2;
+    constexpr int kBytesEach = std::max(Count * kBits<Element> / 16, 1);
     const char* const other = opaque(next_ + apart_);
     UNROLL for (int at = 0; at < kBytesEach; at += kPace<Element>) {
       __builtin_prefetch(next_ + at);
@@ -57,7 +51,7 @@ class RunPrefetch {
   // Three requests a line: Zen 3 then streams from memory a quarter faster than with one, for about
   // 5% on a cached K and V. Half types are nearer the arithmetic bound, and gain nothing.
   template <class Element>
-  static constexpr int kPace = sizeof(Element) == 2 ? kCacheLine : kCacheLine / 3 + 1;
+  static constexpr int kPace = sizeof(Element) <= 2 ? kCacheLine : kCacheLine / 3 + 1;
 
   const char *next_, *row_end_;
   Index apart_, stride_, row_bytes_;

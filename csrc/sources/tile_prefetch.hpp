@@ -33,6 +33,10 @@ class TilePrefetch {
     end_ = end;
   }
 
+  void line_up(const char* block, Index bytes) {
+    for (Index at = 0; at < bytes; at += kPiece) *end_++ = block + at;
+  }
+
   // Once for each register tile.
   INLINE void tick() {
     ++ticks_;
@@ -43,7 +47,7 @@ class TilePrefetch {
   static constexpr int kPiece = 4 * kCacheLine;
 
   static Index pieces_per_row(const Tensor& tensor) {
-    return tensor.shape[3] * size_of(tensor.type) / kPiece + 1;
+    return tensor.shape[3] * bits_of(tensor.type) / 8 / kPiece + 2;
   }
 
   INLINE void fetch_piece() {

@@ -1,8 +1,10 @@
 // One tile of K and V as operands of a product: where they lie if possible, or else packed.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
+#include "sources/key_blocks.hpp"
 #include "sources/key_runs.hpp"
 #include "tiles/query_block.hpp"
 
@@ -22,7 +24,7 @@ class TileRows {
     keys_ = keys;
     if (one_run && is_plain(rows)) {
       first_ = reinterpret_cast<const T*>(rows.starts[0]);
-      stride_ = rows.columns;
+      stride_ = columns_ = rows.columns;
       finite_.reset();
     } else {
       first_ = packed_;
@@ -31,8 +33,31 @@ class TileRows {
     }
   }
 
+  // `blocks[key]` is given for the first of `keys` in each block.
+  void move_to(const BlockFormat& format, char* const* blocks, TileKeys keys) {
+    keys_ = keys;
+    stride_ = packed_stride<T>(format.dim());
+    first_ = packed_ + keys.begin * stride_;
+    columns_ = padded<T>(format.dim());
+    finite_.reset();
+    scaled_ = is_quantised(format.type());
+    for (int key = keys.begin; key < keys.end; key += kBlockKeys - key % kBlockKeys) {
+      const int first = key / kBlockKeys * kBlockKeys, end = std::min(keys.end - first, kBlockKeys);
+      format.unpack(blocks[key], key - first, end, packed_ + first * stride_, stride_);
+      if (scaled_) format.unpack_scales(blocks[key], scales_ + first);
+    }
+  }
+
+  // By key, where the rows are integers.
+  const T* scales() const { return scaled_ ? scales_ : nullptr; }
+
   bool are_finite() {
-    if (!finite_) finite_ = all_finite(first_, keys_.count() * stride_);
+    if (!finite_) {
+      finite_ = true;
+      for (int key = keys_.begin; key < keys_.end && *finite_; ++key) {
+        finite_ = scaled_ ? std::isfinite(scales_[key]) : all_finite(row(key), columns_);
+      }
+    }
     return *finite_;
   }
 
@@ -57,7 +82,9 @@ class TileRows {
 
   Buffer<T> packed_;
   const T* first_ = nullptr;
-  int stride_ = 0;
+  int stride_ = 0, columns_ = 0;
+  bool scaled_ = false;
+  T scales_[kKeyTile];
   TileKeys keys_;
   std::optional<bool> finite_;
 };
@@ -76,6 +103,10 @@ class KeyTile {
     Located& current = located_[now_];
     if (!current.is(place, keys)) locate(current, place, keys);
     locate(located_[now_ ^ 1], place, next);
+    if (call_.source.k.in_blocks()) {
+      values_.move_to(BlockFormat(call_.source.v, false), current.v, keys);
+      return keys_.move_to(BlockFormat(call_.source.k, true), current.k, keys);
+    }
     values_.move_to(value_rows(current), keys, current.runs == 1);
     keys_.move_to(key_rows(current), keys, current.runs == 1);
   }
@@ -84,6 +115,13 @@ class KeyTile {
     const Located& next = located_[now_ ^ 1];
     prefetch.restart();
     if (next.keys.empty()) return;
+    if (call_.source.k.in_blocks()) {
+      for (int key = next.keys.begin; key < next.keys.end; key += kBlockKeys - key % kBlockKeys) {
+        prefetch.line_up(next.k[key], call_.source.k.block_bytes);
+        prefetch.line_up(next.v[key], call_.source.v.block_bytes);
+      }
+      return;
+    }
     prefetch.line_up(key_rows(next));
     prefetch.line_up(value_rows(next));
   }
@@ -109,7 +147,7 @@ class KeyTile {
     const Index k_stride = call_.source.k.strides[2], v_stride = call_.source.v.strides[2];
     for_each_run(call_, place, keys, [&](KeyRun run) {
       ++target.runs;
-      for (int i = 0; i < run.count; ++i) {
+      for (int i = 0; i < (call_.source.k.in_blocks() ? 1 : run.count); ++i) {
         target.k[run.begin + i] = run.k + i * k_stride;
         target.v[run.begin + i] = run.v + i * v_stride;
       }

@@ -7,6 +7,7 @@
 
 #include "simd/packing.hpp"
 #include "sources/key_runs.hpp"
+#include "sources/quantise.hpp"
 #include "tiles/dropout.hpp"
 #include "tiles/product.hpp"
 
@@ -147,11 +148,14 @@ class PanelArrays {
   Buffer<T> data_;
 };
 
-// Writes q, with the scale folded in.
+// Writes q, with the scale folded in, and rotated as quantised keys are.
 template <class T>
 void pack_queries(const Call& call, const Panel<T>& panel, T* target) {
   pack_transposed<kPanel<T>>(PanelRows<T>(panel, call.q).whole(), target,
                              static_cast<T>(call.scale));
+  for (int lane = 0; lane < panel.lanes() && is_quantised(call.source.k.type); lane += kLanes<T>) {
+    rotate<kPanel<T>>(target + lane, call.dim());
+  }
 }
 
 }  // namespace attention

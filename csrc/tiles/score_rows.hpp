@@ -11,15 +11,33 @@ template <class T>
 class alignas(kCacheLine) ScoreRows {
  public:
   static constexpr int kMostRows = std::min(kLanes<T>, 8);
-  static constexpr int kStride = kKeyTile + 2 * kLanes<T>;  // the last keys' vectors may overrun
+  // Rows of q share it, so that one product serves both. The last keys' vectors may overrun.
+  static constexpr int kStride = kDimRun + kCacheLine / sizeof(T);
+  static_assert(kStride >= kKeyTile + 2 * kLanes<T>);
 
-  ScoreRows() { fill(cells_, kMostRows * kStride, T(0)); }
+  ScoreRows() {}  // NOLINT: left uninitialised
+
+  void clear(int rows) {
+    for (int row = 0; row < rows; ++row) fill(at(row, 0), kKeyTile + 2 * kLanes<T>, T(0));
+  }
 
   T* at(int row, int key) { return cells_ + row * kStride + key; }
 
   void move_to(int rows, TileKeys keys) {
     rows_ = rows;
     keys_ = keys;
+  }
+
+  // The block of keys from `first` on, times their bfloat16 scales.
+  INLINE void scale_block(int first, const char* scales) {
+    Vec<T> factors[kBlockKeys / kLanes<T>];
+    UNROLL for (int i = 0; i < kBlockKeys / kLanes<T>; ++i) factors[i] =
+        load_as<T, BFloat>(scales + 2 * i * kLanes<T>);
+    for (T* cells = at(0, first); cells < at(rows_, 0); cells += kStride) {
+      UNROLL for (int i = 0; i < kBlockKeys / kLanes<T>; ++i) {
+        store(cells + i * kLanes<T>, load(cells + i * kLanes<T>) * factors[i]);
+      }
+    }
   }
 
   NOINLINE void copy_to(Tile<T>& tile) {

@@ -70,6 +70,15 @@ class ScoreTile : public Tile<T> {
   void score(const TileRows<T>& keys, const T* queries, TilePrefetch& prefetch) {
     this->set_to_dots(keys_.begin, {keys_.count(), panel_->vectors, call_.dim()},
                       keys.by_key(keys_.begin), queries, prefetch);
+    if (keys.scales()) scale_by_key(keys.scales());
+  }
+
+  NOINLINE void scale_by_key(const T* scales) {
+    const TileKeys keys = keys_;
+    for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      for (int key = keys.begin; key < keys.end; ++key)
+        store(at(key, lane), load(at(key, lane)) * scales[key]);
+    }
   }
 
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.

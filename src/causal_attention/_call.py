@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from ._arrays import Array
 from ._masks import Bounds, lower
 
+BLOCK_KEYS = 32
+
 
 class Options(NamedTuple):
     """Every option of `attention`, as given. The comments say what `make_plan` turns it into."""
@@ -56,8 +58,21 @@ class Placement(NamedTuple):
     query_starts: Any = None
 
 
+class Blocks(NamedTuple):
+    """K or V as our caches hold it on the CPU. csrc/sources/key_blocks.hpp has the layout."""
+
+    data: Any  # NumPy uint8 (slabs, KV heads, blocks, bytes)
+    element: str
+    dim: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        slabs, heads, blocks, _ = self.data.shape
+        return slabs, heads, blocks * BLOCK_KEYS, self.dim
+
+
 class Source(NamedTuple):
-    """K and V, as the back ends read them. Each names its own element type."""
+    """K and V, as the back ends read them. Arrays or `Blocks`: each names its element type."""
 
     k: Array
     v: Array

@@ -67,7 +67,7 @@ def test_a_window_lets_keys_go_and_keeps_their_positions(window, keep_first, dty
     options = {"alibi": torch.tensor([0.01, 0.1], device=DEVICE), "dropout": 0.1, "seed": 5}
     mask = ca.causal(window=window, keep_first=keep_first)
     check_in_steps(cache, *random_qkv(tokens, tokens, dtype), EDGES, visible, mask, **options)
-    assert cache._dropped > 0
+    assert cache._history.dropped > 0
 
 
 @pytest.mark.parametrize("window", [None, 100])

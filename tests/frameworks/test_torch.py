@@ -269,7 +269,7 @@ def test_a_cache_refuses_to_lose_a_gradient():
     with torch.no_grad():
         cache.attend(*inputs())
     assert len(cache) == 6
-    assert not cache._store.k.requires_grad
+    assert not cache.read()[0].requires_grad
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 6, 6), (2, 1, 6), (6, 1), ()])

@@ -5,7 +5,7 @@ import pytest
 from support import random_inputs
 
 from causal_attention._backends import cpu
-from causal_attention._plan import Gradients, Options, Placement, Source, make_plan
+from causal_attention._plan import Blocks, Gradients, Options, Placement, Source, make_plan
 
 
 def zeros(*shape, dtype=np.float32):
@@ -40,6 +40,7 @@ def call(pass_name, **changes):
     return cpu.kernel.backward(*first, *rest, 2, cpu._refuse)
 
 
+BLOCKS = Blocks(zeros(1, 1, 1, 32 * 10, dtype=np.uint8), "int8", 8)
 INPUTS = [
     {"q": zeros(2, 4, 8)},
     {"q": zeros(1, 2, 4, 8, dtype=np.int32)},
@@ -52,6 +53,12 @@ INPUTS = [
     {"k": [[1.0]]},
     {"v": zeros(1, 1, 5, 8)},
     {"v": None},
+    {"k": zeros(1, 1, 6, 8, dtype=np.int8)},
+    {"k": BLOCKS},
+    {"k": BLOCKS._replace(element="float32"), "v": BLOCKS},
+    {"k": BLOCKS, "v": BLOCKS._replace(dim=9)},
+    {"k": BLOCKS, "v": BLOCKS, "placement": Placement(33)},
+    {"k": BLOCKS, "v": BLOCKS, "placement": Placement(6, 0, 3)},
     {"start": zeros(1, 4, dtype=np.int32)},
     {"stop": zeros(1, 3, dtype=np.int64)},
     {"position": zeros(2, 4, dtype=np.int64)},
@@ -94,3 +101,13 @@ def test_an_array_that_does_not_match_the_call_is_refused(pass_name, mistakes):
     for changes in mistakes:
         with pytest.raises((TypeError, ValueError), match=r"kernel|read-only"):
             call(pass_name, **changes)
+
+
+def test_tokens_move_only_within_a_cache():
+    source, tokens = Source(BLOCKS, BLOCKS, Placement(32)), zeros(1, 1, 4, 8)
+    cpu.transfer(source, tokens, tokens, 28, True, 1)
+    for k, first_keys in [(tokens, 29), (tokens, -1), (tokens, integers(0, 0)),
+                          (tokens[..., :7], 0), (zeros(2, 1, 4, 8), 0),
+                          (tokens.astype(np.float16), 0)]:  # fmt: skip
+        with pytest.raises(ValueError, match="kernel"):
+            cpu.transfer(source, k, tokens, first_keys, False, 1)

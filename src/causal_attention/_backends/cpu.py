@@ -80,3 +80,16 @@ def backward(
     share: Share = _refuse,
 ) -> None:
     kernel.backward(plan, plan.bounds(), q, source, saved, incoming, gradients, threads, share)
+
+
+def transfer(
+    source: Source,
+    k: Array,
+    v: Array,
+    first_keys: Any,
+    stores: bool,
+    threads: int,
+    share: Share = _refuse,
+) -> None:
+    """Stores k and v in a source of blocks, or fills them from it."""
+    kernel.transfer(source, k, v, first_keys, stores, threads, share)

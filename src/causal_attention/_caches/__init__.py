@@ -1,6 +1,24 @@
-"""The caches: storage, with no attention maths."""
+"""The caches: storage, with no attention maths.
+
+contiguous.py, paged.py    `KVCache` and `PagedKVCache`
+steps.py                   the checks on one call
+files.py                   saving and loading
+history.py, pages.py       which tokens are held, and where
+blocks.py, tensors.py      the memory: in the CPU kernel's layout, or on a GPU
+forms.py                   element types, and the arrays that files and pickles hold
+"""
 
 from .contiguous import KVCache
+from .files import load_histories, save_histories
+from .forms import check_storage_types
+from .history import History
 from .paged import PagedKVCache
 
-__all__ = ["KVCache", "PagedKVCache"]
+__all__ = [
+    "History",
+    "KVCache",
+    "PagedKVCache",
+    "check_storage_types",
+    "load_histories",
+    "save_histories",
+]

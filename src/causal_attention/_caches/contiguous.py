@@ -1,16 +1,18 @@
 """`KVCache`: the keys and values of a batch that grows a few tokens at a time."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, check_integer, holds_integers, to_numpy
+from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, causal, window_of, within_window
-from .._plan import Placement
-from .store import Step, Store, check_storage_type, read_step
+from .files import FilePath, load_histories, save_histories
+from .forms import Form, as_record, check_storage_types
+from .history import ROLLBACK, History
+from .steps import CacheCall, read_call
 
-ROLLBACK = 64  # tokens before the latest call that a windowed cache can still be truncated to
-_LEAST_ROOM = 64
+_KIND = "causal_attention.KVCache"
 
 
 class KVCache:
@@ -21,25 +23,31 @@ class KVCache:
     Args:
         window, keep_first: as in `causal`. Keys that no later query can see are let go, so memory
             stays bounded.
-        dtype: "float16" or "bfloat16" (or a framework's name for it) stores less than the input.
+        dtype: "float16", "bfloat16", "int8" or "int4" stores less than the input. A pair gives one
+            type for K and one for V.
     """
+
+    __module__ = "causal_attention"  # pickles name it so, wherever its file moves
+    _history: History
+    _mask: Mask
 
     def __init__(
         self, *, window: int | None = None, keep_first: int = 0, dtype: Any = None
     ) -> None:
-        self._mask = causal(window=window, keep_first=keep_first)
-        self._window, self._kept = window_of(self._mask)
-        self._dtype = check_storage_type(dtype)
-        self._store: Store | None = None  # (batch, KV heads, room, dim)
-        self._length = 0
-        self._dropped = 0  # how many keys, straight after the kept ones, have been let go
+        mask = causal(window=window, keep_first=keep_first)
+        self._adopt(History(check_storage_types(dtype), *window_of(mask)))
 
     def __len__(self) -> int:
         """The number of tokens so far, counting those that the window has let go."""
-        return self._length
+        return self._history.length
 
     def __repr__(self) -> str:
-        return f"<KVCache of {self._length} tokens, {self._mask!r}>"
+        return f"<KVCache of {len(self)} tokens, {self._mask!r}>"
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the tokens held, scales included."""
+        return self._history.nbytes
 
     def attend(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
         """Appends `k` and `v`, then returns `attention(q, all keys, all values, **options)`.
@@ -48,24 +56,25 @@ class KVCache:
         passes `mask=causal(valid=...)`. A call that raises leaves the cache as it was.
         """
         mask = self._mask if options.get("mask") is None else options["mask"]
-        if self._window and isinstance(mask, Mask):
+        if self._history.window and isinstance(mask, Mask):
             options["mask"] = within_window(mask, self._mask)
-        step = read_step(q, k, v, self._length, self._dtype, self._store, options)
-        batch, _, added, _ = step.k.shape
-        if self._store is not None and batch != self._store.rows:
-            raise ValueError(f"k has batch size {batch}; expected the cache's {self._store.rows}")
-        length = self._length + added
-
-        store, dropped = self._store, self._dropped
-        if store is None or length - dropped > store.room or self._is_oversized(store, added):
-            store, dropped = self._with_room(step, length)
-        self._check_held(length - step.q.shape[2], dropped, f"q has {step.q.shape[2]} queries")
-        # Rows past the length are spare, so writing there changes nothing until it is raised.
-        place = np.s_[:, :, self._length - dropped : length - dropped]
-        store.write(place, step.k, step.v)
-        found = step.attend(store, Placement(length, self._kept, dropped))
-        self._store, self._dropped, self._length = store, dropped, length
+        call = read_call(q, k, v, len(self), self._history.types, options)
+        history, queries = self._extended(call), call.q.shape[2]
+        history.check_serves(history.length - queries, f"q has {queries} queries")
+        found = call.attend(history.source())
+        self._history = history
         return found
+
+    def append(self, k: Array, v: Array) -> None:
+        """Stores `k` and `v`, as `attend` would, without attending."""
+        call = read_call(k, k, v, len(self), self._history.types, {})
+        self._history = self._extended(call)
+
+    def read(self) -> tuple[Array, Array]:
+        """Copies of the keys and values held, in the kind, type and axes that first came."""
+        k, v = self._history.read()
+        first = (0,) * (4 - self._history.store.form.rank) if len(k) == 1 else ()
+        return k[first], v[first]
 
     def truncate(self, n: int) -> None:
         """Keeps the first `n` tokens, as when a draft is rejected.
@@ -73,47 +82,59 @@ class KVCache:
         With a window, `n` may lie 64 tokens before the furthest point at which a call has started.
         """
         n = check_integer(n, "n", 0)
-        if n > self._length:
-            raise ValueError(f"n is {n}; expected at most the cache's {self._length} tokens")
-        if n <= self._kept:
-            self._dropped = 0
-        self._check_held(n, self._dropped, f"n is {n}")
-        self._length = n
+        if n > len(self):
+            raise ValueError(f"n is {n}; expected at most the cache's {len(self)} tokens")
+        self._history = self._history.truncated(n, f"n is {n}")
 
     def reorder(self, rows: Any) -> None:
         """Makes batch row i a copy of row `rows[i]`, as beam search needs. Rows may repeat."""
-        index = to_numpy(rows, "rows")
-        if index.ndim != 1 or (index.size and not holds_integers(index)):
-            raise TypeError(f"rows is {rows!r}; expected a list of batch rows")
-        if self._store is None:
-            raise ValueError("rows cannot be reordered before the first call of attend")
-        if index.size and not 0 <= index.min() <= index.max() < self._store.rows:
-            raise ValueError(f"rows is {index.tolist()}; expected 0 to {self._store.rows - 1}")
-        self._store = self._store.take(index.astype(np.int64))
+        self._history = self._history.with_rows(rows)
 
-    def _check_held(self, position: int, dropped: int, request: str) -> None:
-        earliest = self._kept + dropped + self._window - 1
-        if dropped and position < earliest:
-            raise ValueError(
-                f"{request}, which needs keys that the window has let go; "
-                f"the earliest position that it can still serve is {earliest}"
-            )
+    def save(self, path: FilePath) -> None:
+        """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
+        save_histories(path, _KIND, [self._history])
 
-    def _is_oversized(self, store: Store, added: int) -> bool:
-        """As after a prompt much longer than the window."""
-        return bool(self._window) and store.room > 4 * (
-            self._kept + self._window + ROLLBACK + added
-        )
+    @classmethod
+    def load(cls, path: FilePath) -> "KVCache":
+        """The cache that `save` wrote. Any other file raises a ValueError."""
+        histories = load_histories(path, _KIND)
+        if len(histories) != 1 or histories[0] is None:
+            raise ValueError(f"{path} is a damaged cache file: it does not hold one layer")
+        cache = cls()
+        cache._adopt(histories[0])
+        return cache
 
-    def _with_room(self, step: Step, length: int) -> tuple[Store, int]:
-        """A new store with room to spare, which makes appending amortised O(1)."""
-        kept, dropped = min(self._kept, self._length), self._dropped
-        if self._window:
-            dropped = max(dropped, self._length - ROLLBACK - self._window + 1 - self._kept)
-        held = length - dropped
-        store = step.new_store(step.k.shape[0], held + max(held // 2, _LEAST_ROOM))
-        if self._store is not None:
-            recent = np.s_[:, :, kept + dropped - self._dropped : self._length - self._dropped]
-            store.write(np.s_[:, :, :kept], *self._store.read(np.s_[:, :, :kept]))
-            store.write(np.s_[:, :, kept : self._length - dropped], *self._store.read(recent))
-        return store, dropped
+    def __getattr__(self, name: str) -> Any:
+        hint = "; transformers takes a causal_attention.transformers.Cache(model.config)"
+        is_transformers = name.startswith(("get_", "is_", "layers", "update"))
+        raise AttributeError(f"KVCache has no attribute {name!r}{hint * is_transformers}")
+
+    def __deepcopy__(self, memo: Any) -> "KVCache":
+        twin = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"contents": self._history.contents()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(History.from_contents(*state.get("contents") or _first_release_contents(state)))
+
+    def _adopt(self, history: History) -> None:
+        self._history = history
+        self._mask = causal(window=history.window or None, keep_first=history.kept)
+
+    def _extended(self, call: CacheCall) -> History:
+        window = self._history.window
+        needed_from = len(self) - ROLLBACK - window + 1 if window else 0
+        return self._history.extended(call.k, call.v, needed_from, call.caller, call.plan.rank)
+
+
+def _first_release_contents(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    described = {name: state[f"_{name}"] for name in ("window", "kept", "length", "dropped")}
+    described |= {"types": (state["_dtype"],) * 2, "form": None}
+    if state["_store"] is None:
+        return described, {}
+    k, v = (x[:, :, : described["length"] - described["dropped"]] for x in state["_store"])
+    form = Form.of(k, v, (None, None), framework_name(k))
+    return described | {"form": form.describe()}, {"k": as_record(k), "v": as_record(v)}

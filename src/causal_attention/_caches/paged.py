@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, check_integer
-from .._masks import Mask, goes_by_position, placed
-from .._plan import Placement
+from .._arrays import Array, check_integer, framework_name
+from .._masks import Mask, goes_by_position, placed, window_of
+from .._plan import Placement, reads_in_place
+from .blocks import BlockStore
+from .forms import Form, as_record, check_storage_types
+from .history import ROLLBACK
 from .pages import PAGE, PageBook, Sequence, pages_for
-from .store import Step, Store, check_storage_type, read_step
+from .steps import CacheCall, read_call
 
 
 class PagedKVCache:
@@ -19,22 +22,16 @@ class PagedKVCache:
         capacity: the pool's size in tokens. A sequence takes whole pages of 32 tokens.
         dtype: as in `KVCache`.
 
-    The pool takes its heads, dims, type and device from the first call of `attend`.
+    The pool takes its heads, dims and type from the first call of `attend`.
     """
 
-    def __init__(self, capacity: int, *, dtype: Any = None) -> None:
-        pages = pages_for(check_integer(capacity, "capacity", 1))
-        self._dtype = check_storage_type(dtype)
-        self._store: Store | None = None  # (pages, KV heads, PAGE, dim)
-        self._book = PageBook(np.zeros(pages, np.int64), {})
-        self._next_id = 0
+    __module__ = "causal_attention"  # pickles name it so, wherever its file moves
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_users" in state:  # from the first release
-            state["_book"] = PageBook(state.pop("_users"), state.pop("_sequences"))
-            state["_next_id"] = next(state.pop("_ids"))
-            del state["_free"]
-        vars(self).update(state)
+    def __init__(self, capacity: int, *, dtype: Any = None) -> None:
+        self._book = PageBook(pages_for(check_integer(capacity, "capacity", 1)), {})
+        self._types = check_storage_types(dtype)
+        self._store: BlockStore | None = None
+        self._next_id = 0
 
     def __len__(self) -> int:
         """The number of sequences."""
@@ -45,8 +42,8 @@ class PagedKVCache:
 
     @property
     def free_tokens(self) -> int:
-        """The room in pages that no sequence holds."""
-        return self._book.free_pages * PAGE
+        """The room in pages that no sequence holds, or that lie behind its latest window."""
+        return (self._book.free_pages + self._book.behind_windows({})[2]) * PAGE
 
     def add(self) -> int:
         """Starts an empty sequence and returns its id. Ids are never reused."""
@@ -71,7 +68,9 @@ class PagedKVCache:
         if n > found.length:
             raise ValueError(f"n is {n}; expected at most the sequence's {found.length} tokens")
         kept, released = np.split(found.pages, [pages_for(n)])
-        self._book.commit({number: Sequence(n, kept)}, released=released)
+        after = found._replace(length=n, pages=kept, earliest=min(n, found.earliest))
+        after.check_serves(f"n is {n}")
+        self._book.commit({number: after}, released=released)
 
     def attend(
         self,
@@ -90,30 +89,78 @@ class PagedKVCache:
             sequences: their ids.
             counts: how many of the tokens each has. By default they have equal shares.
             options: those of `attention` apart from `bias`. A mask may have `window`,
-                `keep_first` and `chunk`.
+                `keep_first` and `chunk`. Pages behind the window count as free.
 
         Raises:
             MemoryError: if the pool is full. Like every refusal, it leaves the cache as it was.
         """
         ids = _as_list(sequences, "sequences")
-        before = [self._find(sequence)[1] for sequence in ids]
-        if len(set(ids)) != len(ids):
+        before = dict(map(self._find, ids))
+        if len(before) != len(ids):
             raise ValueError(f"sequences is {ids}; expected each id once")
         _check_options(options)
-        step = read_step(q, k, v, 0, self._dtype, self._store, options)
-        added = _check_counts(counts, len(ids), step)
+        call = read_call(q, k, v, 0, self._types, options)
+        added = _check_counts(counts, len(ids), call)
+        store = self._store_for(call)
+        window, kept = window_of(call.plan.options.mask)
+        for number, old in before.items():
+            before[number] = Sequence(old.length, old.pages, window, kept, old.length)
+            if old.window:
+                before[number].check_serves(
+                    f"sequence {number} has the mask {call.plan.options.mask!r}"
+                )
 
         after, copies, taken = self._book.grow(before, added)
-        store = self._store or _new_pool(step, self._book.capacity)
         # Only free pages and the spare ends of unshared ones are written before the commit below.
         for shared, copy in copies:
-            store.write(copy, *store.read(shared))
-        found = _write_and_attend(step, store, after, added)
+            store.copy_slab(shared, copy)
+        found = _write_and_attend(call, store, after, np.array(added, np.int64))
 
         self._store = store
+        after = [x._replace(earliest=max(x.earliest, x.length - ROLLBACK)) for x in after]
         released = np.array([shared for shared, _ in copies], np.int64)
         self._book.commit(dict(zip(ids, after, strict=True)), taken=taken, released=released)
         return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        sequences = self._book.sequences
+        state: dict[str, Any] = {
+            "capacity": self._book.capacity,
+            "types": self._types,
+            "next_id": self._next_id,
+        }
+        state["sequences"] = {number: x._asdict() for number, x in sequences.items()}
+        if self._store is not None:
+            used = self._book.used_pages()
+            state |= {
+                "form": self._store.form.describe(),
+                "records": self._store.records(PAGE, used),
+            }
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_users" in state:
+            state = _first_release_state(state)
+        sequences = {number: Sequence(**x) for number, x in state["sequences"].items()}
+        self._book, self._store = PageBook(state["capacity"], sequences), None
+        self._types, self._next_id = state["types"], state["next_id"]
+        if "form" in state:
+            self._store = self._new_store(Form.from_description(state["form"]))
+            self._store.restore(state["records"], self._book.used_pages())
+
+    def _store_for(self, call: CacheCall) -> BlockStore:
+        if not reads_in_place(call.q):
+            raise NotImplementedError(
+                f"PagedKVCache has no Triton kernel, and q is on {call.q.device}; "
+                "expected the CPU back end, or a KVCache"
+            )
+        if self._store is None:
+            return self._new_store(Form.of(call.k, call.v, self._types, call.caller))
+        self._store.form.check_takes(call.k, call.v, self._types)
+        return self._store
+
+    def _new_store(self, form: Form) -> BlockStore:
+        return BlockStore(form, self._book.capacity, PAGE, is_pool=True)
 
     def _register(self, sequence: Sequence) -> int:
         number = self._next_id
@@ -128,15 +175,15 @@ class PagedKVCache:
         return number, self._book.sequences[number]
 
 
-def _new_pool(step: Step, pages: int) -> Store:
-    """Each head's pages lie together, so that neighbouring pages are read as one stream."""
-    heads = step.k.shape[1]
-    with step.framework.lasting_buffers():
-        k, v = (
-            x.reshape(heads, pages, PAGE, x.shape[3]).swapaxes(0, 1)
-            for x in step.new_store(1, pages * PAGE)
-        )
-    return Store(k, v)
+def _first_release_state(old: dict[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {"capacity": len(old["_users"]), "types": (old["_dtype"],) * 2}
+    state["next_id"] = next(old["_ids"])
+    state["sequences"] = {number: x._asdict() for number, x in old["_sequences"].items()}
+    if old["_store"] is not None:
+        k, v = (x[np.flatnonzero(old["_users"])] for x in old["_store"])
+        state["form"] = Form.of(k, v, (None, None), framework_name(k)).describe()
+        state["records"] = {"k": as_record(k), "v": as_record(v)}
+    return state
 
 
 def _as_list(integers: Any, name: str) -> list[int]:
@@ -153,10 +200,10 @@ def _check_options(options: dict[str, Any]) -> None:
         raise ValueError("bias is given; a paged cache expects none, as its sequences differ")
 
 
-def _check_counts(counts: Iterable[int] | None, sequences: int, step: Step) -> list[int]:
-    batch, _, tokens, _ = step.k.shape
-    if step.q.shape[2] != tokens:
-        raise ValueError(f"q has {step.q.shape[2]} tokens; expected k's {tokens}")
+def _check_counts(counts: Iterable[int] | None, sequences: int, call: CacheCall) -> list[int]:
+    batch, _, tokens, _ = call.k.shape
+    if call.q.shape[2] != tokens:
+        raise ValueError(f"q has {call.q.shape[2]} tokens; expected k's {tokens}")
     if batch != 1:
         if counts is not None or batch != sequences:
             raise ValueError(f"k has {batch} batch rows; expected as many sequences and no counts")
@@ -170,27 +217,23 @@ def _check_counts(counts: Iterable[int] | None, sequences: int, step: Step) -> l
     return added
 
 
-def _write_and_attend(step: Step, store: Store, sequences: list[Sequence], added: list[int]) -> Any:
-    batch, _, tokens, _ = step.k.shape
-    # Lists, since most steps add a token or two, and each NumPy call then costs more than a loop.
-    new = [
-        (sequence.pages[position // PAGE], position % PAGE, position)
-        for sequence, count in zip(sequences, added, strict=True)
-        for position in range(sequence.length - count, sequence.length)
-    ]
-    pages, rows, positions = np.array(new, np.int64).T.reshape(3, batch, tokens)
-    store.write(np.s_[pages, :, rows], step.k.swapaxes(1, 2), step.v.swapaxes(1, 2))
-
+def _write_and_attend(
+    call: CacheCall, store: BlockStore, sequences: list[Sequence], added: np.ndarray
+) -> Any:
+    batch, _, tokens, _ = call.k.shape
     lengths = np.array([sequence.length for sequence in sequences], np.int64)
-    longest = int(lengths.max(initial=0))
-    mask = placed(
-        step.plan.options.mask, positions, 0, lengths.repeat(added).reshape(batch, tokens)
-    )
+    query_starts = np.concatenate([[0], added.cumsum()])
+    pages = np.concatenate([Sequence().pages, *(sequence.pages for sequence in sequences)])
     placement = Placement(
-        longest,
-        pages=np.concatenate([Sequence().pages, *(sequence.pages for sequence in sequences)]),
+        int(lengths.max(initial=0)),
+        pages=np.maximum(pages, 0),  # the mask hides a lost page, so any will do in its place
         page_starts=np.cumsum([0, *(len(sequence.pages) for sequence in sequences)]),
-        query_starts=np.cumsum([0, *added]) if batch == 1 else None,
+        query_starts=query_starts if batch == 1 else None,
     )
-    plan = step.plan.with_options(mask=mask)._replace(keys=longest)
-    return step._replace(plan=plan).attend(store, placement)
+    store.write(placement, call.k, call.v, lengths - added)
+
+    positions = np.arange(batch * tokens) + (lengths - query_starts[1:]).repeat(added)
+    ends = lengths.repeat(added).reshape(batch, tokens)
+    mask = placed(call.plan.options.mask, positions.reshape(batch, tokens), 0, ends)
+    plan = call.plan.with_options(mask=mask)._replace(keys=placement.keys)
+    return call._replace(plan=plan).attend(store.source(placement))

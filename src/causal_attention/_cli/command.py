@@ -8,7 +8,7 @@ from ..learn.labels import token_labels
 from ..learn.words import counted
 from .arguments import Arguments
 from .messages import PROGRAM, CommandError
-from .reading.matrices import Inputs
+from .reading.matrices import Given
 from .reading.sources import read_inputs
 from .writing.files import check_destinations, write_text
 from .writing.result import text_lines, write_output
@@ -39,12 +39,12 @@ def run(arguments: Arguments) -> int:
 
     if arguments.needs_kernel():
         problem = practice_problem(arguments.practice)
-        return _answer(arguments, Inputs(problem.q, problem.k, problem.v))
+        return _answer(arguments, Given(problem.q, problem.k, problem.v))
     write_text(arguments.output, practice_text(arguments.practice))
     return 0
 
 
-def _answer(arguments: Arguments, inputs: Inputs) -> int:
+def _answer(arguments: Arguments, inputs: Given) -> int:
     from .solve import solve
 
     whole = Exercise.classic(inputs.q, inputs.k, inputs.v)._replace(

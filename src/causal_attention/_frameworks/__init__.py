@@ -9,6 +9,8 @@ Each offers the same names:
     draw_seed()                          for dropout without one
     reads_in_place(q)                    whether a source may have pages
     attend(plan, q, source, want_lse)    (out, lse) for 4-D arrays, differentiably
+
+Those whose arrays can be written to also have `empty` and `transfer`, for the caches.
 """
 
 import sys
@@ -38,6 +40,10 @@ def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) ->
                 raise TypeError(
                     f"{other_name} is a {found} array; expected {name}, like {names[0]}"
                 )
+    return named(name)
+
+
+def named(name: str) -> Any:
     if name == "torch":
         return load_torch()
     if name == "jax":

@@ -1,6 +1,5 @@
 """NumPy arrays and nested lists."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -12,7 +11,6 @@ from .._call import Plan, Source
 from .._threads import get_num_threads
 
 xp = np
-lasting_buffers = contextlib.nullcontext
 
 _READY = frozenset(map(np.dtype, ("float64", "float32", "float16")))
 
@@ -63,3 +61,11 @@ def attend(
     lse = np.empty(rows, np.promote_types(q.dtype, np.float32)) if want_lse else None
     cpu.forward(plan, q, source, (out, lse, None), get_num_threads())
     return out, lse
+
+
+def empty(shape: tuple[int, ...], name: str) -> np.ndarray:
+    return np.empty(shape, cast(np.empty(0), name).dtype)
+
+
+def transfer(source: Source, k: np.ndarray, v: np.ndarray, first_keys: Any, stores: bool) -> None:
+    cpu.transfer(source, k, v, first_keys, stores, get_num_threads())

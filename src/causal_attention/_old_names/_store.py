@@ -1,3 +1,8 @@
 """What pickles look for in `causal_attention._store`."""
 
-from causal_attention._caches.store import Store as Store
+from typing import Any, NamedTuple
+
+
+class Store(NamedTuple):
+    k: Any
+    v: Any

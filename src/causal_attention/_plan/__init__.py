@@ -1,18 +1,32 @@
 """The one door to the kernel. Everything above calls `make_plan` and `run`, and nothing below."""
 
-from .._call import Gradients, Options, Placement, Plan, Source
+from .._call import BLOCK_KEYS, Blocks, Gradients, Options, Placement, Plan, Source
 from .._frameworks import load_torch
+from .._frameworks import named as framework_named
 from .._frameworks import of as framework_of
 from .plan import make_plan, read_inputs, seeded
-from .run import differentiate_part, reads_in_place, run, run_part, run_weights, to_rank
+from .run import (
+    differentiate_part,
+    fetch_tokens,
+    reads_in_place,
+    run,
+    run_part,
+    run_weights,
+    store_tokens,
+    to_rank,
+)
 
 __all__ = [
+    "BLOCK_KEYS",
+    "Blocks",
     "Gradients",
     "Options",
     "Placement",
     "Plan",
     "Source",
     "differentiate_part",
+    "fetch_tokens",
+    "framework_named",
     "framework_of",
     "load_torch",
     "make_plan",
@@ -22,5 +36,6 @@ __all__ = [
     "run_part",
     "run_weights",
     "seeded",
+    "store_tokens",
     "to_rank",
 ]

@@ -36,8 +36,18 @@ def to_rank(rank: int, out: Array, lse: Array, return_lse: bool) -> Any:
 
 
 def reads_in_place(q: Array) -> bool:
-    """Whether a source for `q` may have pages. If not, the caller gathers them."""
+    """Whether a source for `q` may have pages or blocks."""
     return bool(_frameworks.of(q, q, q).reads_in_place(q))
+
+
+def store_tokens(source: Source, k: Array, v: Array, first_keys: Any) -> None:
+    """Puts k and v, laid out as q would be, into blocks: each sequence's from its first key on."""
+    _frameworks.of(k, k, k).transfer(source, k, v, first_keys, True)
+
+
+def fetch_tokens(source: Source, k: Array, v: Array, first_keys: Any) -> None:
+    """The reverse. From integers, k and v must be float32."""
+    _frameworks.of(k, k, k).transfer(source, k, v, first_keys, False)
 
 
 def run_part(plan: Plan, q: Array, source: Source) -> tuple[Array, Array]:

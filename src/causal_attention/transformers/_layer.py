@@ -17,19 +17,22 @@ from .._masks import (
 )
 from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
-from .._torch_internals import is_watched
+from .._torch_internals import is_watched, outside_graph
+from ._cached import Cached, as_tensor, pair_of
 from ._keywords import HARMLESS, check_unimplemented
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
 _RECORDED = getattr(output_capturing, "_active_collector", None)
+# What continuous batching tells its cache, which has used them by the time that a layer attends.
+_SERVING = ("read_index", "write_index", "block_table", "logits_indices", "logits_processor_args")
 
 
 def attention_forward(
     module: Any,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Any,
+    value: Any,
     attention_mask: ModelMask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -45,8 +48,24 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, tokens, dim). Returns (batch, tokens, heads, dim) and any weights."""
     if not HARMLESS.issuperset(keywords):
-        check_unimplemented(module, keywords)
+        served = _SERVING if "write_index" in keywords else ()
+        check_unimplemented(module, {x: keywords[x] for x in keywords if x not in served})
+    wants_weights = output_attentions or _records_weights()
+    pair = None
+    if type(key) is Cached or type(value) is Cached:
+        pair = pair_of(key, value)
+        if (
+            pair is None
+            or is_watched()
+            or wants_weights
+            or _needs_gradient(query, s_aux, position_bias)
+        ):
+            pair, key, value = None, *_copied_out(key, value)
+        else:
+            key, value = key.newest, value.newest
     q, k, v = read_inputs(query, key, value)
+    source = Source(k, v) if pair is None else pair.source()
+    keys = source.k.shape[2] if source.placement is None else source.placement.keys
     if q.shape[0] == 1 != k.shape[0]:  # learned queries serve the whole batch
         q = q.expand(k.shape[0], -1, -1, -1)
 
@@ -58,26 +77,37 @@ def attention_forward(
         and s_aux is position_bias is cu_seq_lens_q is cu_seq_lens_k is None
         and not is_watched()
     ):
-        form = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, scaling, softcap, dropout
+        form = keys, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, scaling, softcap, dropout
     if form and (planned := attention_mask.planned) and planned[0] == form:  # type: ignore[union-attr]
         plan = planned[1]
     else:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        shape = (*q.shape[:3], k.shape[2])
+        shape = (*q.shape[:3], keys)
         mask, bias = _read_attention_mask(attention_mask, shape, q, is_causal, sliding_window)
-        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if pair is not None and pair.mask is not None:
+            mask = pair.mask
+        elif cu_seq_lens_q is not None or cu_seq_lens_k is not None:
             mask = _packed(attention_mask, mask, cu_seq_lens_q, cu_seq_lens_k, shape)
         if position_bias is not None:
             bias = position_bias if bias is None else position_bias + bias
-        plan = make_plan(q, k, v, Options(mask, scaling, softcap, None, s_aux, bias, dropout))
+        plan = make_plan(q, k, v, Options(mask, scaling, softcap, None, s_aux, bias, dropout), keys)
         if form:
             attention_mask.planned = form, plan  # type: ignore[union-attr]
 
-    if output_attentions or _records_weights():
+    if wants_weights:
         out, weights = _with_weights(seeded(plan, q), q, k, v)
     else:
-        out, weights = run(plan, q, Source(k, v)), None
+        out, weights = run(plan, q, source), None
     return out.transpose(1, 2).contiguous(), weights
+
+
+@outside_graph
+def _copied_out(key: Any, value: Any) -> tuple[Tensor, Tensor]:
+    return as_tensor(key), as_tensor(value)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _read_attention_mask(

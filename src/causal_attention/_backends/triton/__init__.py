@@ -70,8 +70,7 @@ def _check_supported(plan: Plan, q: Tensor, source: Source) -> None:
         placement.pages is not None or placement.query_starts is not None
     ):
         raise NotImplementedError(
-            f"PagedKVCache has no Triton kernel, and q is on {q.device}; "
-            "expected the CPU back end, or a KVCache"
+            f"pages have no Triton kernel, and q is on {q.device}; expected the CPU back end"
         )
     rows = q.shape[2] * (q.shape[1] // k.shape[1])
     if rows + plan.keys > _MAX_TOKENS:

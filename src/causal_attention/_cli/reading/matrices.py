@@ -16,14 +16,14 @@ DIRECT = ("Q", "K", "V")
 PROJECTED = ("X", "Wq", "Wk", "Wv")
 
 
-class Inputs(NamedTuple):
+class Given(NamedTuple):
     q: np.ndarray
     k: np.ndarray
     v: np.ndarray
     is_projected: bool = False
 
 
-def to_inputs(matrices: Mapping[str, np.ndarray]) -> Inputs:
+def to_inputs(matrices: Mapping[str, np.ndarray]) -> Given:
     check_shapes({name: matrix.shape for name, matrix in matrices.items()})
     is_projected = "X" in matrices
     with np.errstate(all="ignore"):
@@ -33,7 +33,7 @@ def to_inputs(matrices: Mapping[str, np.ndarray]) -> Inputs:
             else matrices[name]
             for name, weights in zip(DIRECT, PROJECTED[1:], strict=True)
         )
-    return Inputs(q, k, v, is_projected)
+    return Given(q, k, v, is_projected)
 
 
 def find_names(stored: Collection[str]) -> dict[str, str]:

@@ -7,14 +7,14 @@ from typing import BinaryIO
 from ..limits import MAX_TEXT_BYTES
 from ..messages import CommandError, report
 from ..paths import STANDARD_STREAM, naming, suffix
-from .matrices import Inputs, to_inputs
+from .matrices import Given, to_inputs
 from .text_input import parse_matrices
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 _BLOCK_BYTES = 2**16
 
 
-def read_inputs(path: str) -> Inputs:
+def read_inputs(path: str) -> Given:
     with naming(path):
         if suffix(path) == ".npy":
             raise CommandError("an .npy file holds one array; expected q, k and v in an .npz file")

@@ -15,6 +15,7 @@ from .. import numpy
 from . import devices, operators
 
 xp = torch
+transfer = devices.transfer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DENSE = torch.strided
@@ -60,12 +61,12 @@ def inputs(q: Tensor, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def cast(array: Tensor, name: str) -> Tensor:
-    return array.to(getattr(torch, name))
+    dtype = getattr(torch, name)
+    return array if array.dtype is dtype else array.to(dtype)
 
 
-def lasting_buffers() -> Any:
-    """A context for allocating a cache, which must stay writable when inference mode ends."""
-    return torch.inference_mode(False)
+def empty(shape: tuple[int, ...], name: str) -> Tensor:
+    return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
 
 
 def needs_gradient(*values: Any) -> bool:
@@ -108,8 +109,10 @@ def _are_special(*tensors: Tensor | None) -> bool:
     return has_torch_function_variadic(*tensors) or not _ORDINARY.issuperset(map(type, tensors))
 
 
-def _refuse_tangents(*tensors: Tensor | None) -> None:
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+def _refuse_tangents(*tensors: Any) -> None:
+    if any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
         raise NotImplementedError("attention has no forward-mode derivative; use reverse mode")
 
 

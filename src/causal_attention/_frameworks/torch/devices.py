@@ -77,6 +77,10 @@ def backward(
     return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
 
 
+def transfer(source: Source, k: Tensor, v: Tensor, first_keys: Any, stores: bool) -> None:
+    cpu.transfer(source, k, v, first_keys, stores, _thread_count(), _share)
+
+
 def in_own_types(found: Gradients, plan: Plan, source: Source) -> Gradients:
     inputs = (found.q, source.k, source.v, plan.options.sinks, plan.options.bias)
     return Gradients(

@@ -88,11 +88,11 @@ def _findings(run: Run) -> Iterator[Finding]:
         yield Finding(OUTPUT, seen)
         first, second, even = first.T, second.T, None if even is None else even.T
         yield from _scale(swapped, 4)
-        yield from _pattern(first if even is None else even)
+        yield from _visibility(first if even is None else even)
         return
 
     scores = list(_scores(run, first, factor, swapped))
-    pattern = list(_pattern(even if even is not None and np.isfinite(even).any() else first))
+    pattern = list(_visibility(even if even is not None and np.isfinite(even).any() else first))
     sums = list(_sums(first))
     yield from scores + pattern + sums
     if factor is not None and not sums:
@@ -165,7 +165,7 @@ def _scale(factor: float, dim: int) -> Iterator[Finding]:
     yield Finding(SCORES, f"{seen} at d = {dim}.")
 
 
-def _pattern(weights: Array) -> Iterator[Finding]:
+def _visibility(weights: Array) -> Iterator[Finding]:
     """With equal scores, the weights show the mask. Tokens 2 and 3 are named where they can be."""
     sees, past = weights > _NO_WEIGHT, np.tri(len(weights), dtype=bool)
     for wrong, verb in ((sees & ~past, "sees"), (~sees & past, "does not see")):

@@ -1,5 +1,5 @@
-// Decode's product with K. Keys are transposed in registers to lie across the lanes, so that each
-// score is summed column by column, as in prefill.
+// Decode's product with a K of plain rows. Keys are transposed in registers to lie across the
+// lanes, so that each score is summed column by column, as in prefill.
 #pragma once
 
 #include "sources/run_prefetch.hpp"

@@ -1,0 +1,199 @@
+"""The tokens of a batch that grows at its end, and may let a stretch of old ones go."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import Array, holds_integers, to_numpy
+from .._plan import BLOCK_KEYS, Placement, Source, framework_named, reads_in_place
+from .blocks import BlockStore, blocks_for
+from .forms import Form, Records, StorageTypes
+
+ROLLBACK = 64  # tokens that a cache with a window can take back
+_LEAST_SPARE = 64  # tokens
+
+
+class History(NamedTuple):
+    """A change gives a new value, so a cache takes it whole or not at all.
+
+    Values share a store, in which only rows past the length are ever written.
+    """
+
+    types: StorageTypes
+    window: int = 0
+    kept: int = 0  # first keys that outlast the window
+    store: Any = None  # a BlockStore or a TensorStore, once there have been tokens
+    length: int = 0
+    dropped: int = 0  # how many keys, straight after the kept ones, have been let go
+    gap: int = 0  # of those, how many have no row: whole blocks
+
+    @property
+    def nbytes(self) -> int:
+        if self.store is None:
+            return 0
+        form = self.store.form
+        each = self.store.slabs * form.heads * (form.k.token_bytes + form.v.token_bytes)
+        return int(each * (self.length - self.dropped))
+
+    def source(self, first_key: int = 0) -> Source:
+        """With `first_key`, which begins a block and lies past any gap, keys count from there."""
+        placement = Placement(self.length - first_key) if first_key else self._placement()
+        return self.store.source(placement, first_key and first_key - self.gap)  # type: ignore[no-any-return]
+
+    def extended(
+        self, k: Array, v: Array, needed_from: int = 0, framework: str = "torch", rank: int = 4
+    ) -> "History":
+        """With 4-D `k` and `v` appended. Keys before `needed_from` may be let go to make room."""
+        batch, _, added, _ = k.shape
+        found, store = self, self.store
+        device = None if reads_in_place(k) else k.device
+        if store is None:
+            form = Form.of(k, v, self.types, framework, rank)
+            found = self._replace(store=_new_store(form, batch, _with_spare(added), device))
+        else:
+            store.form.check_takes(k, v, self.types)
+            if batch != store.slabs:
+                raise ValueError(f"k has batch size {batch}; expected the cache's {store.slabs}")
+            if device != store.device:
+                found = self._moved_to(device)
+            if self.length + added - found.gap > found.store.room or found._is_oversized(
+                needed_from, added
+            ):
+                found = found.without_keys_before(needed_from)._with_room(added)
+        types, window, kept, store, length, dropped, gap = found  # `_replace` is slow
+        found = History(types, window, kept, store, length + added, dropped, gap)
+        found.store.write(found._placement(), k, v, self.length)
+        return found
+
+    def without_keys_before(self, key: int) -> "History":
+        """Apart from the kept ones. Their memory goes once it is most of the store's."""
+        found = self._replace(dropped=max(self.dropped, key - self.kept))
+        return found._with_room(0) if self._is_oversized(key, 0) else found
+
+    def truncated(self, length: int, request: str) -> "History":
+        if length <= self.kept:
+            return self._replace(length=length, dropped=0, gap=0)
+        self.check_serves(length, request)
+        return self._replace(length=length)
+
+    def check_serves(self, position: int, request: str) -> None:
+        earliest = self.kept + self.dropped + self.window - 1
+        if self.dropped and position < earliest:
+            raise ValueError(
+                f"{request}, which needs keys that the window has let go; "
+                f"the earliest position that it can still serve is {earliest}"
+            )
+
+    def with_rows(self, rows: Any) -> "History":
+        """Batch row i is a copy of row `rows[i]`."""
+        index = to_numpy(rows, "rows")
+        if index.ndim != 1 or (index.size and not holds_integers(index)):
+            raise TypeError(f"rows is {rows!r}; expected a list of batch rows")
+        if self.store is None:
+            raise ValueError("rows cannot be reordered before the cache has been given tokens")
+        if index.size and not 0 <= index.min() <= index.max() < self.store.slabs:
+            raise ValueError(f"rows is {index.tolist()}; expected 0 to {self.store.slabs - 1}")
+        spans = [range(self.length - self.gap)]
+        return self._replace(store=self.store.gathered(index.tolist(), spans, self.store.room))
+
+    def read(self, first_key: int | None = None) -> tuple[Array, Array]:
+        """The keys and values held, or all from `first_key` on, which lies past any gap."""
+        if self.store is None:
+            raise ValueError("the cache has never been given tokens, so it has no shape to read")
+        spans = (
+            self._held_rows()
+            if first_key is None
+            else [range(first_key - self.gap, self.length - self.gap)]
+        )
+        name = self.store.form.framework
+        parts = [self.store.read(span, "numpy" if name == "jax" else name) for span in spans]
+        xp = framework_named(name).xp
+        k, v = (
+            xp.concatenate(x, 2) if len(x) > 1 else xp.asarray(x[0]) if name == "jax" else x[0]
+            for x in zip(*parts, strict=True)
+        )
+        return k, v
+
+    def contents(self) -> tuple[dict[str, Any], Records]:
+        """All that it holds, in no layout: a description for JSON, and the arrays."""
+        described = {
+            name: getattr(self, name) for name in ("types", "window", "kept", "length", "dropped")
+        }
+        if self.store is None:
+            return described | {"form": None}, {}
+        records = {
+            name: np.concatenate([x[:, :, span.start : span.stop] for span in self._held_rows()], 2)
+            for name, x in self.store.records(self.length - self.gap).items()
+        }
+        return described | {"form": self.store.form.describe()}, records
+
+    @classmethod
+    def from_contents(
+        cls, described: dict[str, Any], records: Records, device: Any = None
+    ) -> "History":
+        fields = {name: described[name] for name in ("window", "kept", "length", "dropped")}
+        found = cls((described["types"][0], described["types"][1]), **fields)
+        if described["form"] is None:
+            return found
+        found = found._replace(gap=found._widest_gap())
+        form, room = Form.from_description(described["form"]), _with_spare(found.length - found.gap)
+        store = _new_store(form, len(records["k"]), room, device)
+        if hole := found.dropped - found.gap:
+            records = {name: np.insert(x, [found.kept] * hole, 0, 2) for name, x in records.items()}
+        store.restore(records)
+        return found._replace(store=store)
+
+    def __deepcopy__(self, memo: object) -> "History":
+        return self if self.store is None else self.with_rows(np.arange(self.store.slabs))
+
+    def _kept_rows(self) -> int:
+        return blocks_for(self.kept) * BLOCK_KEYS
+
+    def _placement(self) -> Placement:
+        return Placement(self.length, self._kept_rows(), self.gap)
+
+    def _widest_gap(self) -> int:
+        return max(0, (self.kept + self.dropped) // BLOCK_KEYS * BLOCK_KEYS - self._kept_rows())
+
+    def _held_rows(self) -> list[range]:
+        recent = range(self.kept + self.dropped - self.gap, self.length - self.gap)
+        return [range(self.kept), recent] if self.dropped else [range(self.length)]
+
+    def _is_oversized(self, needed_from: int, added: int) -> bool:
+        """As after a prompt much longer than the window."""
+        needed = self.kept + self.length - needed_from + added + BLOCK_KEYS
+        return needed_from > self.kept and bool(self.store.room > 2 * _with_spare(needed))
+
+    def _with_room(self, added: int) -> "History":
+        gap, used = self._widest_gap(), self.length - self.gap
+        room = _with_spare(self.length + added - gap)
+        if gap == self.gap:
+            return (
+                self
+                if used + added <= self.store.room
+                else self._replace(store=self.store.grow(room, used))
+            )
+        spans = [range(self._kept_rows()), range(self._kept_rows() + gap - self.gap, used)]
+        return self._replace(
+            store=self.store.gathered(range(self.store.slabs), spans, room), gap=gap
+        )
+
+    def _moved_to(self, device: Any) -> "History":
+        if self.store.device is not None:
+            raise TypeError(
+                f"k is on {device or 'the CPU'}; expected {self.store.device}, as the cache is"
+            )
+        return self.from_contents(*self.contents(), device)  # it was loaded onto the CPU
+
+
+def _with_spare(tokens: int) -> int:
+    """Room that makes appending amortised O(1), and stays well within 1.5 times the tokens."""
+    return tokens + max(tokens // 4, _LEAST_SPARE)
+
+
+def _new_store(form: Form, slabs: int, room: int, device: Any) -> Any:
+    if device is None:
+        return BlockStore(form, slabs, room)
+    from .tensors import TensorStore
+
+    return TensorStore(form._replace(framework="torch"), slabs, room, device)

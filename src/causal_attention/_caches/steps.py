@@ -1,0 +1,63 @@
+"""The checks on one call of a cache."""
+
+from typing import Any, NamedTuple
+
+from .._arrays import Array, framework_name, is_traced, to_numpy, with_four_axes
+from .._plan import (
+    Options,
+    Plan,
+    Source,
+    framework_named,
+    framework_of,
+    make_plan,
+    read_inputs,
+    run,
+)
+from .forms import StorageTypes, check_readable
+
+
+class CacheCall(NamedTuple):
+    """With four axes on every array."""
+
+    q: Array
+    k: Array  # the new keys
+    v: Array
+    plan: Plan
+    return_lse: bool
+    caller: str  # the framework that the result goes back to
+
+    def attend(self, source: Source) -> Any:
+        found = run(self.plan, self.q, source, self.return_lse)
+        if self.caller != "jax":
+            return found
+        as_jax = framework_named("jax").xp.asarray
+        return tuple(map(as_jax, found)) if self.return_lse else as_jax(found)
+
+
+def read_call(
+    q: Array, k: Array, v: Array, earlier_keys: int, types: StorageTypes, options: dict[str, Any]
+) -> CacheCall:
+    return_lse = options.pop("return_lse", False)
+    if unknown := options.keys() - Options._fields:
+        raise TypeError(f"unknown option {min(unknown)!r}; expected attention's")
+    q, k, v = read_inputs(q, k, v)
+    caller = framework_name(q)
+    if caller != "numpy":
+        _refuse_transforms(q, k, v, options.get("sinks"), options.get("bias"))
+    if caller == "jax":  # its arrays cannot be appended to in place
+        q, k, v = to_numpy(q, "q"), to_numpy(k, "k"), to_numpy(v, "v")
+    plan = make_plan(q, k, v, Options(**options), earlier_keys + (k.shape[-2] if k.ndim > 1 else 0))
+    check_readable(types, q)
+    return CacheCall(
+        with_four_axes(q), with_four_axes(k), with_four_axes(v), plan, return_lse, caller
+    )
+
+
+def _refuse_transforms(q: Array, *others: Array) -> None:
+    if any(map(is_traced, (q, *others))):
+        raise TypeError("q, k or v is traced; a cache expects to run outside jit, compile and vmap")
+    if framework_name(q) == "torch" and framework_of(q, q, q).needs_gradient(q, *others):
+        raise ValueError(
+            "q, k, v, sinks or bias needs a gradient, which cannot pass through a cache; "
+            "generate under torch.no_grad()"
+        )

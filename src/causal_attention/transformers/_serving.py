@@ -1,0 +1,93 @@
+"""Continuous batching (`generate_batch`), with its pages read where they lie.
+
+transformers has no registry for this, so two of its methods are wrapped. For any other attention
+implementation they run as they were.
+"""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+
+from .._arrays import to_numpy
+from .._masks import PLAIN_CAUSAL, Mask, causal, placed, within_sequences
+from .._plan import Placement, Source, reads_in_place
+from ._cached import CachedPair
+
+# For each kind of layer, the step that was last seen, and its mask and pages.
+_steps: "weakref.WeakKeyDictionary[Any, tuple[Tensor, Mask, Placement | None]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@functools.cache
+def allow_continuous_batching() -> None:
+    switch, update = (
+        ContinuousBatchingManager.switch_to_cb_friendly_attn,
+        PagedAttentionCache.update,
+    )
+
+    @functools.wraps(switch)
+    def switch_unless_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != "causal_attention":
+            switch(self, model, *args, **kwargs)
+
+    @functools.wraps(update)
+    def update_in_place(
+        self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: Any
+    ) -> Any:
+        if self.config._attn_implementation != "causal_attention":
+            return update(self, key_states, value_states, layer_idx, kwargs)
+        allocator = self.layer_to_allocator[layer_idx]
+        read_index = kwargs["read_index"][allocator.index]
+        step = _steps.get(allocator)
+        if step is None or step[0] is not read_index:
+            step = _steps[allocator] = read_index, *_describe_step(allocator, kwargs, key_states)
+        _, mask, placement = step
+        if placement is None:
+            k, v = update(self, key_states, value_states, layer_idx, kwargs)
+            return CachedPair(lambda: Source(k, v), lambda: (k, v), mask).stand_ins(
+                k, v, k.shape[2]
+            )
+
+        # Asked to read nothing, it only writes.
+        kwargs["read_index"] = [index[:0] for index in kwargs["read_index"]]
+        update(self, key_states, value_states, layer_idx, kwargs)
+        k, v = (x.transpose(1, 2) for x in allocator.get_cache_for_block_table(layer_idx))
+
+        def gather() -> tuple[Tensor, Tensor]:
+            place = read_index // k.shape[2], slice(None), read_index % k.shape[2]
+            return k[place].transpose(0, 1)[None], v[place].transpose(0, 1)[None]
+
+        pair = CachedPair(lambda: Source(k, v, placement), gather, mask)
+        return pair.stand_ins(key_states, value_states, len(read_index))
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_ours
+    PagedAttentionCache.update = update_in_place
+
+
+def _describe_step(allocator: Any, kwargs: Any, k: Tensor) -> tuple[Mask, Placement | None]:
+    query_edges = to_numpy(kwargs["cu_seq_lens_q"], "cu_seq_lens_q").astype(np.int64)
+    key_edges = to_numpy(kwargs["cu_seq_lens_k"][allocator.layer_type], "cu_seq_lens_k").astype(
+        np.int64
+    )
+    rows = to_numpy(kwargs["read_index"][allocator.index], "read_index")
+    # A window's pages are a ring, and latent ones are no K and V, so transformers gathers those.
+    is_paged = type(allocator).__name__ == "FullAttentionCacheAllocator" and reads_in_place(k)
+    if not (is_paged and rows.size and query_edges[-1] == k.shape[2]):
+        mask = causal(window=getattr(allocator, "sliding_window", None))
+        return within_sequences(mask, query_edges, key_edges, aligned=True), None
+
+    counts, lengths, size = np.diff(query_edges), np.diff(key_edges), allocator.tokens_per_page
+    pages = [rows[first:end:size] // size for first, end in itertools.pairwise(key_edges)]
+    page_starts = np.cumsum([0, *map(len, pages)])
+    positions = np.arange(query_edges[-1]) + (lengths - query_edges[1:]).repeat(counts)
+    mask = placed(PLAIN_CAUSAL, positions[None], 0, lengths.repeat(counts))
+    return mask, Placement(
+        int(lengths.max()), 0, 0, np.concatenate(pages), page_starts, query_edges
+    )

@@ -1,0 +1,161 @@
+"""`causal_attention.transformers.Cache`, against eager attention on transformers' own cache."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from dropin_models import DECODERS, assert_close, decoder_twins, tiny_config, tokens, twins
+from transformers import AutoConfig, DynamicCache
+
+from causal_attention import KVCache
+from causal_attention._caches.blocks import BlockStore
+from causal_attention.transformers import Cache
+
+pytestmark = pytest.mark.filterwarnings("error:.*causal_attention")
+
+LENGTH = 45  # past a block of keys
+LOGITS = {"max_new_tokens": 24, "return_dict_in_generate": True, "output_logits": True}
+
+
+def padded():
+    mask = torch.ones(2, LENGTH, dtype=torch.long)
+    mask[1, :7] = 0
+    return {"input_ids": tokens(2, LENGTH), "attention_mask": mask}
+
+
+def repetitive():
+    return {"input_ids": tokens(1, 5).repeat(1, 9)}
+
+
+USES = {
+    "greedy": padded,
+    "sampled": lambda: padded() | {"do_sample": True, "num_return_sequences": 2},
+    "beams": lambda: padded() | {"num_beams": 3},
+    "chunked prefill": lambda: padded() | {"prefill_chunk_size": 16},
+    "prompt lookup": lambda: repetitive() | {"prompt_lookup_num_tokens": 4},
+    "assisted": lambda: repetitive() | {"assistant_model": decoder_twins("llama")[1]},
+}
+
+
+def assert_generates_alike(ours, eager, options):
+    results = []
+    for model, cache in ((ours, {"past_key_values": Cache(ours.config)}), (eager, {})):
+        torch.manual_seed(0)
+        results.append(model.generate(**options, **LOGITS, **cache))
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    assert_close(results[0].logits, results[1].logits)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("family", DECODERS)
+def test_generate(family, use):
+    with mock.patch.object(BlockStore, "read", autospec=True, side_effect=BlockStore.read) as read:
+        assert_generates_alike(*decoder_twins(family), USES[use]())
+    assert read.called == (family == "deepseek_v3")  # only latent attention copies the cache out
+
+
+GROUPED = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+UNUSUAL = {
+    "gemma3n_text": {
+        **GROUPED, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2, "laurel_rank": 4,
+        "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4,
+        "activation_sparsity_pattern": [0.0] * 4,
+    },
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
+    "diffllama": GROUPED,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+@pytest.mark.parametrize("use", ["greedy", "beams"])
+def test_shared_keys_recurrent_layers_and_models_that_work_on_the_cache(family, use):
+    assert_generates_alike(*twins(tiny_config(family, **UNUSUAL[family])), USES[use]())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("dtype", [None, ("int8", "int4")])
+@torch.no_grad()
+def test_a_prompts_cache_serves_several_turns_after_a_copy_or_a_file(tmp_path, family, dtype):
+    model, prompt = decoder_twins(family)[0], tokens(1, LENGTH)
+    cache = Cache(model.config, dtype=dtype)
+    model(prompt[:, :-3], cache=cache)
+    cache.save(path := tmp_path / "prompt")
+
+    def converse(cache):
+        reply = model.generate(prompt, cache=cache, max_new_tokens=5)
+        return model.generate(torch.cat([reply, prompt[:, :9]], 1), cache=cache, max_new_tokens=5)
+
+    expected = converse(
+        Cache(model.config, dtype=dtype) if dtype else DynamicCache(config=model.config)
+    )
+    for twin in (
+        copy.deepcopy(cache),
+        Cache.load(path),
+        Cache.load(path, model.config),
+        pickle.loads(pickle.dumps(cache)),
+        cache,
+    ):
+        assert twin.nbytes == cache.nbytes
+        assert torch.equal(converse(twin), expected)
+
+
+@torch.no_grad()
+def test_read_append_and_the_size_of_a_sliding_layer():
+    ours, eager = twins(tiny_config("gemma2", max_position_embeddings=1024))
+    cache, theirs, twin = Cache(ours.config), DynamicCache(config=eager.config), Cache(ours.config)
+    ours(tokens(2, 900), cache=cache), eager(tokens(2, 900), cache=theirs)
+    assert_close(cache.read(), [(layer.keys, layer.values) for layer in theirs.layers])
+    assert cache.nbytes == sum(x.nbytes for pair in cache.read() for x in pair)
+    assert cache.layers[0].history.store.room <= 128
+    twin.append(*cache.read(1), 1)
+    assert_close(twin.read(), [None, cache.read(1)])
+    with pytest.raises(ValueError, match="activate_past_recording"):
+        cache.crop(-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@torch.no_grad()
+def test_integers_stay_close_and_weights_can_be_asked_for(dtype):
+    ours, eager = (model.to(dtype) for model in twins(tiny_config("llama")))
+    expected = eager(tokens(1, LENGTH), output_attentions=True)
+    for options in ({}, {"output_attentions": True}):
+        found = ours(tokens(1, LENGTH), cache=Cache(ours.config, dtype="int8"), **options)
+        assert (found.logits - expected.logits).norm() < 0.04 * expected.logits.norm()
+    torch.testing.assert_close(found.attentions, expected.attentions, atol=0.05, rtol=0)
+
+
+def test_with_gradients_on_forward_works_and_backward_is_refused():
+    ours, eager = decoder_twins("llama")
+    logits = ours(tokens(1, 9), cache=Cache(ours.config)).logits
+    assert_close(logits, eager(tokens(1, 9)).logits)
+    with pytest.raises(RuntimeError, match="no gradient passes"):
+        logits.sum().backward()
+
+
+@torch.no_grad()
+def test_a_compiled_model():
+    ours, eager = decoder_twins("llama")
+    torch.compiler.reset()
+    compiled, cache, ids = torch.compile(ours, backend="eager"), Cache(ours.config), tokens(1, 9)
+    found = [compiled(part, cache=cache).logits for part in ids.split([7, 1, 1], 1)]
+    assert_close(torch.cat(found, 1), eager(ids).logits)
+
+
+def test_what_it_cannot_serve_is_refused_by_name(tmp_path):
+    ours, eager = decoder_twins("llama")
+    with pytest.raises(ValueError, match="llama runs with attn_implementation='eager'"):
+        eager.generate(tokens(1, 4), cache=Cache(eager.config), max_new_tokens=2)
+    with pytest.raises(ValueError, match="t5 has an encoder"):
+        Cache(AutoConfig.for_model("t5"))
+    with pytest.raises(ValueError, match="falcon_h1 has hybrid layers"):
+        Cache(AutoConfig.for_model("falcon_h1"))
+    with pytest.raises(AttributeError, match=r"transformers\.Cache\(model.config\)"):
+        ours.generate(tokens(1, 4), cache=KVCache(), max_new_tokens=2)
+    Cache(ours.config).save(tmp_path / "cache")
+    with pytest.raises(ValueError, match="expected mistral's"):
+        Cache.load(tmp_path / "cache", tiny_config("mistral"))
+    with pytest.raises(ValueError, match=r"holds a 'causal_attention.transformers.Cache'"):
+        KVCache.load(tmp_path / "cache")

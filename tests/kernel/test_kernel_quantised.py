@@ -1,0 +1,92 @@
+"""Caches of integers, on every build of the kernel."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same_bits, examples, random_inputs, seeds, types
+
+from causal_attention import KVCache, PagedKVCache, attention, causal, set_num_threads
+
+INTEGERS = ["int8", "int4", ("int8", "int4"), ("int4", None), (None, "int8")]
+OPTIONS = [{}, {"softcap": 2.0, "sinks": 0.5}, {"alibi": 0.1, "dropout": 0.2, "seed": 1}]
+
+
+def stored(dtype, k, v):
+    cache = KVCache(dtype=dtype)
+    cache.append(k, v)
+    return cache.read()
+
+
+@settings(max_examples=examples(60))
+@given(seeds, st.sampled_from(INTEGERS), types, st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 12]),
+       st.sampled_from([(1, 7), (32, 64), (80, 48), (272, 33)]), st.sampled_from([None, 40]),
+       st.sampled_from(OPTIONS), st.integers(1, 3))  # fmt: skip
+def test_any_chunks_give_the_bits_of_the_whole_prompt(
+    seed, dtype, given, group, dims, window, options, threads
+):
+    q, k, v = random_inputs(seed, 170, 170, *dims, group=group, dtype=given)
+    options = {n: np.full(group, x) if n in ("sinks", "alibi") else x for n, x in options.items()}
+    options["mask"] = causal(window=window, keep_first=3)
+    whole = KVCache(dtype=dtype).attend(q, k, v, **options)
+
+    set_num_threads(threads)
+    cache, pool = KVCache(window=window, keep_first=3, dtype=dtype), PagedKVCache(256, dtype=dtype)
+    pool.add()
+    for begin, end in zip(
+        cuts := [0, 1, 30, 31, 32, 33, 127, 128, 167, 169], [*cuts[1:], 170], strict=True
+    ):
+        new = np.s_[:, :, begin:end]
+        for held in (cache, pool):  # a rejected draft leaves nothing behind
+            ids = () if held is cache else ([0],)
+            held.attend(*(np.full_like(x[:, :, :2], np.nan) for x in (q, k, v)), *ids, **options)
+            held.truncate(*(x[0] for x in ids), begin)
+            assert_same_bits(held.attend(q[new], k[new], v[new], *ids, **options), whole[new])
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("dims", [(1, 7), (64, 64), (80, 96), (272, 33)])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attend_is_attention_on_what_read_returns(dtype, dims, queries):
+    q, k, v = random_inputs(0, queries, 200, *dims, batch=2, group=2)
+    options = {"mask": causal(valid=np.arange(200) % 7 != 0), "bias": np.linspace(0, 1, 200)}
+    found = KVCache(dtype=dtype).attend(q, k, v, return_lse=True, **options)
+    expected = attention(q, *stored(dtype, k, v), return_lse=True, **options)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=3e-6)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("int8", 0.007), ("int4", 0.105)])
+@pytest.mark.parametrize("dim", [32, 80, 128])
+def test_rows_of_any_size_and_with_large_channels_keep_their_accuracy(dtype, error, dim):
+    _, k, v = random_inputs(0, 0, 60, dim)
+    k[..., 5] *= 100
+    v *= np.geomspace(1e-30, 1e30, 60, dtype=np.float32)[:, None]
+    for found, exact in zip(stored(dtype, k, v), (k.astype(float), v.astype(float)), strict=True):
+        relative = np.linalg.norm(found - exact, axis=-1) / np.linalg.norm(exact, axis=-1)
+        assert relative.mean() < error
+    assert not np.any(stored(dtype, 0 * k, 0 * v))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS[:3])
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_hidden_nan_never_leaks_and_a_visible_one_shows(dtype, queries, poison):
+    q, k, v = random_inputs(0, queries, 200, 32)
+    valid = ~np.isin(np.arange(200), [0, 130, 131])
+    clean = KVCache(dtype=dtype).attend(q, k, v, mask=causal(valid=valid))
+    for spoilt in (k, v):
+        before, spoilt[:, :, ~valid, 3] = spoilt[:, :, ~valid, 3], poison
+        assert_same_bits(KVCache(dtype=dtype).attend(q, k, v, mask=causal(valid=valid)), clean)
+        assert np.isnan(KVCache(dtype=dtype).attend(q, k, v)).all()
+        spoilt[:, :, ~valid, 3] = before
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4", "float16"])
+def test_threads_that_split_a_long_cache_change_no_bit(dtype):
+    inputs = random_inputs(0, 1, 5000, 32, group=4)
+    results = []
+    for threads in (1, 3):
+        set_num_threads(threads)
+        results.append(KVCache(dtype=dtype).attend(*inputs))
+    assert_same_bits(*results)
