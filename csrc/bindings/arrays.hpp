@@ -21,7 +21,8 @@ inline Type type_named(const std::string& name) {
 }
 
 // Keeps the arrays of one call alive. NumPy's come through the buffer protocol, which describes
-// unaligned, read-only and bfloat16 ones too. Any other is handed to `share` for a DLPack capsule.
+// unaligned, read-only and bfloat16 ones too. Any other comes through DLPack: by its type's table
+// of C functions or, where that will not do, as a capsule from `share`.
 class Arrays {
  public:
   explicit Arrays(nb::handle share) : share_(share) {}
@@ -69,6 +70,34 @@ class Arrays {
     std::uint64_t byte_offset;
   };
 
+  // DLPackExchangeAPI.
+  struct Exchange {
+    std::uint32_t major_version, minor_version;
+    void *older, *allocate, *to_managed, *from_managed;
+    int (*describe)(void* array, Shared* found);
+  };
+
+  // DLPack has no word for a view that negates its elements.
+  static bool describe_directly(nb::handle array, Shared& found) {
+    static PyObject *table_key = PyUnicode_InternFromString("__dlpack_c_exchange_api__"),
+                    *negates_key = PyUnicode_InternFromString("is_neg");
+    const nb::object table = nb::getattr(array.type(), nb::handle(table_key), nb::none());
+    if (!PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api")) return false;
+    const auto* exchange =
+        static_cast<const Exchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+    if (exchange->major_version != 1 || !exchange->describe) return false;
+    if (nb::cast<bool>(array.attr(nb::handle(negates_key))())) return false;
+    if (exchange->describe(array.ptr(), &found)) throw nb::python_error();
+    return true;
+  }
+
+  static Type type_of(const Shared& array) {
+    constexpr int kFloat = 2;
+    if (array.kind == kFloat && array.bits == 32) return Type::float32;  // spares it the spelling
+    constexpr const char* kKinds[] = {"int", "uint", "float", "opaque", "bfloat", "other"};
+    return type_named(kKinds[std::min<int>(array.kind, 5)] + std::to_string(array.bits));
+  }
+
   static Index elements(const Tensor& tensor) {
     return tensor.shape[0] * tensor.shape[1] * tensor.shape[2] * tensor.shape[3];
   }
@@ -101,19 +130,22 @@ class Arrays {
   }
 
   Tensor shared(nb::handle array) {
-    PyObject*& capsule = capsules_.at(capsules_used_);
-    capsule = share_(array).release().ptr();
-    ++capsules_used_;
-    const auto* given = static_cast<const Shared*>(PyCapsule_GetPointer(capsule, "dltensor"));
-    if (!given) throw nb::python_error();
+    Shared direct;
+    const Shared* given = &direct;
+    if (!describe_directly(array, direct)) {
+      PyObject*& capsule = capsules_.at(capsules_used_);
+      capsule = share_(array).release().ptr();
+      ++capsules_used_;
+      given = static_cast<const Shared*>(PyCapsule_GetPointer(capsule, "dltensor"));
+      if (!given) throw nb::python_error();
+    }
     constexpr int kCpu = 1, kPinned = 3;
     if (given->device != kCpu && given->device != kPinned) {
       throw nb::value_error("an array is not on the CPU");
     }
-    constexpr const char* kKinds[] = {"int", "uint", "float", "opaque", "bfloat", "other"};
     Tensor tensor = with_axes(given->axes);
-    tensor.data = given->data + given->byte_offset;
-    tensor.type = type_named(kKinds[std::min<int>(given->kind, 5)] + std::to_string(given->bits));
+    tensor.data = given->data ? given->data + given->byte_offset : nullptr;
+    tensor.type = type_of(*given);
     for (Index axis = given->axes - 1, dense = 1; axis >= 0; dense *= given->shape[axis--]) {
       tensor.shape[axis] = given->shape[axis];
       tensor.strides[axis] = (given->strides ? given->strides[axis] : dense) * size_of(tensor.type);

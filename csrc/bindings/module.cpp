@@ -12,11 +12,16 @@
 namespace attention {
 namespace {
 
-// An attribute of a named tuple. Its name is made once, which halves the cost of a small call.
-#define FIELD(owner, name)                                    \
-  [&]() -> nb::object {                                       \
-    static PyObject* key = PyUnicode_InternFromString(#name); \
-    return nb::getattr(owner, nb::handle(key));               \
+Py_ssize_t index_of(nb::handle tuple, const char* field) {
+  return nb::cast<Py_ssize_t>(tuple.attr("_fields").attr("index")(field));
+}
+
+// A field of a named tuple. Its place is looked up once, which tells in a small call.
+#define FIELD(owner, name)                                                 \
+  [&]() -> nb::handle {                                                    \
+    static const Py_ssize_t index = index_of(owner, #name);                \
+    if (PyObject* item = PyTuple_GetItem(owner.ptr(), index)) return item; \
+    throw nb::python_error();                                              \
   }()
 
 PerQuery read_per_query(Arrays& arrays, nb::handle value) {
@@ -42,7 +47,7 @@ Source read_source(Arrays& arrays, nb::handle given) {
   source.k = read_stored(arrays, FIELD(given, k), true);
   source.v = read_stored(arrays, FIELD(given, v), false);
   source.keys = source.k.shape[2];
-  if (const nb::object placement = FIELD(given, placement); !placement.is_none()) {
+  if (const nb::handle placement = FIELD(given, placement); !placement.is_none()) {
     source.keys = nb::cast<Index>(FIELD(placement, keys));
     source.kept = nb::cast<Index>(FIELD(placement, kept));
     source.dropped = nb::cast<Index>(FIELD(placement, dropped));
@@ -55,7 +60,7 @@ Source read_source(Arrays& arrays, nb::handle given) {
 
 Call read_call(Arrays& arrays, nb::handle plan, nb::handle bounds, nb::handle q,
                nb::handle source) {
-  const nb::object options = FIELD(plan, options);
+  const nb::handle options = FIELD(plan, options);
   Call call;
   call.q = arrays.read(q);
   call.source = read_source(arrays, source);

@@ -96,6 +96,7 @@ void forward_as(const Call& call, Team& team) {
 }  // namespace
 
 void forward(const Call& call, Team& team) {
+  Arena arena;
   call.q.type == Type::float64 ? forward_as<double>(call, team) : forward_as<float>(call, team);
 }
 

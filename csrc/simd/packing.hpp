@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/elements.hpp"
+#include "simd/scratch.hpp"
 
 namespace attention {
 

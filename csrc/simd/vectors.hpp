@@ -272,20 +272,4 @@ INLINE void with_constant(int count, Action action) {
   }
 }
 
-// Uninitialised scratch memory that starts on a cache line.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(std::int64_t count) : owner_(new char[count * sizeof(T) + kCacheLine]) {
-    const auto address = reinterpret_cast<std::uintptr_t>(owner_.get());
-    data_ = reinterpret_cast<T*>(owner_.get() + kCacheLine - address % kCacheLine);
-  }
-  operator T*() const { return data_; }
-  T* get() const { return data_; }
-
- private:
-  std::unique_ptr<char[]> owner_;
-  T* data_;
-};
-
 }  // namespace attention

@@ -5,7 +5,16 @@ from typing import Any
 
 from ._arrays import FLOAT_BITS, Array, type_name
 from ._masks import Mask
-from ._plan import Options, Source, framework_of, make_plan, read_inputs, run, run_weights
+from ._plan import (
+    Options,
+    Source,
+    framework_of,
+    make_plan,
+    read_inputs,
+    run,
+    run_plain,
+    run_weights,
+)
 
 
 def attention(
@@ -43,6 +52,8 @@ def attention(
     Returns:
         out (..., queries, value dim), or (out, lse). A query that sees no key gets 0 and -inf.
     """
+    if softcap is alibi is sinks is bias is seed is None and dropout == 0.0 and not return_lse:
+        return run_plain(q, k, v, mask, scale)
     q, k, v = read_inputs(q, k, v)
     plan = make_plan(q, k, v, Options(mask, scale, softcap, alibi, sinks, bias, dropout, seed))
     return run(plan, q, Source(k, v), return_lse)

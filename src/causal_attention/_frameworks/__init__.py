@@ -9,8 +9,11 @@ Each offers the same names:
     draw_seed()                          for dropout without one
     reads_in_place(q)                    whether a source may have pages
     attend(plan, q, source, want_lse)    (out, lse) for 4-D arrays, differentiably
+    plain_form(q, k, v)                  all that their checks depend on, if `replay` may
+                                         serve them; or else None
 
-Those whose arrays can be written to also have `empty` and `transfer`, for the caches.
+Those whose arrays can be written to also have `replay(plan, q, v)`, a function from arrays of
+that form to out, and for the caches `empty` and `transfer`.
 """
 
 import sys

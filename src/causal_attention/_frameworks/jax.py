@@ -56,6 +56,10 @@ def cast(array: Array, name: str) -> Array:
     return array.astype(name)
 
 
+def plain_form(q: Array, k: Array, v: Array) -> None:
+    return None
+
+
 def draw_seed() -> None:
     raise ValueError("seed is None; dropout on JAX arrays expects an integer or a PRNG key")
 

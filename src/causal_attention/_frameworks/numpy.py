@@ -63,6 +63,16 @@ def attend(
     return out, lse
 
 
+def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
+    if type(q) is type(k) is type(v) is np.ndarray:
+        return q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
+    return None
+
+
+def replay(plan: Plan, q: np.ndarray, v: np.ndarray) -> Any:
+    return lambda q, k, v: attend(plan, q, Source(k, v), False)[0]
+
+
 def empty(shape: tuple[int, ...], name: str) -> np.ndarray:
     return np.empty(shape, cast(np.empty(0), name).dtype)
 

@@ -5,6 +5,7 @@ from .._frameworks import load_torch
 from .._frameworks import named as framework_named
 from .._frameworks import of as framework_of
 from .plan import make_plan, read_inputs, seeded
+from .reuse import run_plain
 from .run import (
     differentiate_part,
     fetch_tokens,
@@ -34,6 +35,7 @@ __all__ = [
     "reads_in_place",
     "run",
     "run_part",
+    "run_plain",
     "run_weights",
     "seeded",
     "store_tokens",

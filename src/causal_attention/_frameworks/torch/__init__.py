@@ -15,7 +15,7 @@ from .. import numpy
 from . import devices, operators
 
 xp = torch
-transfer = devices.transfer
+replay, transfer = devices.replay, devices.transfer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DENSE = torch.strided
@@ -102,6 +102,23 @@ def attend(plan: Plan, q: Tensor, source: Source, want_lse: bool) -> tuple[Tenso
         return _Eager.apply(q, k, v, sinks, alibi, bias, plan)  # type: ignore[no-any-return]
     out, lse, _ = devices.forward(plan, q, source, want_lse, False)
     return out, lse
+
+
+def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
+    if (
+        is_watched()
+        or not (type(q) is type(k) is type(v) is Tensor and q.is_cpu and k.is_cpu and v.is_cpu)
+        or ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+        or has_torch_function_variadic(q)
+        or torch.is_autocast_enabled("cpu")
+        or in_forward_mode()
+        or devices.BACKEND
+    ):
+        return None
+    try:
+        return q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
+    except RuntimeError:  # nested tensors have no shape
+        return None
 
 
 def _are_special(*tensors: Tensor | None) -> bool:

@@ -77,6 +77,21 @@ def backward(
     return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
 
 
+def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
+    """`forward` for CPU tensors of these shapes, with all that can be decided now."""
+    batch, heads, queries, _ = q.shape
+    width, has_one_layout = v.shape[3], heads == 1 or queries == 1
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = (
+            q.new_empty(batch, heads, queries, width) if has_one_layout else empty_like_q(q, width)
+        )
+        cpu.forward(plan, q, Source(k, v), (out, None, None), _thread_count(), _share)
+        return out
+
+    return attend
+
+
 def transfer(source: Source, k: Tensor, v: Tensor, first_keys: Any, stores: bool) -> None:
     cpu.transfer(source, k, v, first_keys, stores, _thread_count(), _share)
 
