@@ -1,15 +1,16 @@
 """A few new tokens against a long cache."""
 
+import timeit
 from functools import partial
 from typing import Any
 
 import numpy as np
 import peers
 from harness import OURS, check_agreement, milliseconds, print_table, race
-from machine import race_with_bandwidth, race_with_limit
+from machine import extra_megabytes, race_with_bandwidth, race_with_limit
 from shapes import Shape
 
-from causal_attention import KVCache, PagedKVCache, attention
+from causal_attention import KVCache, PagedKVCache, attention, causal
 
 TYPICAL = Shape(1, 32, 8, 16384, 128)
 
@@ -41,24 +42,57 @@ def one_token() -> None:
     times, limit = race_with_limit(contestants(shape.inputs(queries=1)), rounds=5)
     share = f"{shape.operations(1) / times[OURS] / limit:.0%} of {limit / 1e9:.0f} GFLOP/s"
     rows.append([shape, *cells(times), share])
-    shape = Shape(1, 12, 12, 1024, 64)
-    rows.append([shape, *cells(race(contestants(shape.inputs(queries=1)))), "fits in cache"])
-    title = "One token, ms (targets: 3x with grouped heads; 80% of bandwidth or 60% of the limit)"
+    title = "One token, ms (target: 85% of the bandwidth)"
     print_table(title, ["Shape", *times, "Speed-up", "Share of the bound"], rows)
 
 
-def several_tokens() -> None:
-    rows, shape = [], TYPICAL._replace(tokens=8192)
-    for queries in (1, 2, 4, 8, 16, 64):
-        times = race(contestants(shape.inputs(queries)), rounds=5)
-        rows.append([queries, *cells(times)])
-    print_table(f"Several tokens, {shape}, ms (target: 1x)", ["Queries", *times, "Speed-up"], rows)
+def short_caches() -> None:
+    rows = []
+    for keys in (128, 256, 512, 1024):
+        shape = Shape(1, 12, 12, keys, 64)
+        times = race(contestants(shape.inputs(queries=1)), rounds=5)
+        rows.append([shape, *cells(times)])
+    print_table(
+        "One token on a short cache, ms (target: 1.3x)", ["Shape", *times, "Speed-up"], rows
+    )
+
+
+def several_rows() -> None:
+    rows, shape = [], TYPICAL._replace(heads=8)
+    for queries in (4, 8, 9, 12, 16, 24, 32, 64):
+        inputs = shape.inputs(queries)
+        calls = peers.checked(partial(attention, *inputs), {"PyTorch": peers.pytorch(*inputs)})
+        times, bandwidth = race_with_bandwidth(calls, inputs[1:], rounds=3)
+        again, limit = race_with_limit({OURS: calls[OURS]}, rounds=3)
+        times[OURS] = min(times[OURS], again[OURS])
+        bound = max(2 * inputs[1].nbytes / bandwidth, shape.operations(queries) / limit)
+        rows.append([queries, *cells(times), f"{times[OURS] / bound:.2f}x"])
+    title = f"Several rows a KV head, {shape}, ms (target: 1.25x the larger bound)"
+    print_table(title, ["Rows", *times, "Speed-up", "Over the larger bound"], rows)
+
+
+def layouts() -> None:
+    rows = []
+    for shape in (TYPICAL, Shape(1, 12, 12, 16384, 64), Shape(4, 8, 2, 16384, 64)):
+        inputs = shape.inputs(queries=1)
+        views = [x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in inputs]
+        by_head, by_token = race(
+            {"head": partial(attention, *inputs), "token": partial(attention, *views)}
+        ).values()
+        rows.append(
+            [shape, milliseconds(by_head), milliseconds(by_token), f"{by_token / by_head:.2f}x"]
+        )
+    print_table(
+        "Layouts of K and V, ms (target: 1.25x)",
+        ["Shape", "Head-major", "Token-major", "Ratio"],
+        rows,
+    )
 
 
 def contiguous_step(inputs: list[np.ndarray], dtype: str | None) -> Any:
     q, k, v = inputs
     cache = KVCache(dtype=dtype)
-    cache.attend(q[:, :, :0], k[:, :, :-1], v[:, :, :-1])
+    cache.append(k[:, :, :-1], v[:, :, :-1])
 
     def step() -> np.ndarray:
         cache.truncate(k.shape[2] - 1)
@@ -77,7 +111,7 @@ def paged_step(inputs: list[np.ndarray]) -> Any:
     for sequence in np.random.default_rng(0).permutation(short):
         cache.free(sequence)
     sequence = cache.add()
-    cache.attend(k, k, v, [sequence])
+    cache.attend(k, k, v, [sequence], mask=causal(window=1))
 
     def step() -> np.ndarray:
         cache.truncate(sequence, tokens - 1)
@@ -87,19 +121,37 @@ def paged_step(inputs: list[np.ndarray]) -> Any:
 
 
 def caches() -> None:
-    inputs = TYPICAL.inputs(queries=1)
-    steps = {
-        f"KVCache, {t}": contiguous_step(inputs, t) for t in ("float32", "float16", "bfloat16")
-    }
+    shape = TYPICAL._replace(tokens=65536)
+    inputs = shape.inputs(queries=1)
+    tolerances = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 1e-2, "int8": 2e-2, "int4": 0.3}
+    steps = {f"KVCache, {name}": contiguous_step(inputs, name) for name in tolerances}
     steps["PagedKVCache, float32"] = paged_step(inputs)
-    check_agreement({OURS: attention(*inputs)} | {n: step() for n, step in steps.items()}, 1e-2)
-    times = race(steps)
+    for (name, step), tolerance in zip(steps.items(), [*tolerances.values(), 1e-4], strict=True):
+        check_agreement({OURS: attention(*inputs), name: step()}, tolerance)
+    times = race(steps, rounds=11)
     rows = [[n, milliseconds(t), f"{times['KVCache, float32'] / t:.2f}x"] for n, t in times.items()]
-    title = f"One step through a cache, {TYPICAL} (targets: half types 1.6x, paged 0.9x)"
+    title = f"One step through a cache, {shape} (targets: half 1.8x, integers 2.5x, paged 0.9x)"
     print_table(title, ["Cache", "ms", "Speed"], rows)
+
+
+def growth() -> None:
+    rows = []
+    for tokens in (10_000, 100_000):
+        setup = "import numpy as np, causal_attention as ca\nx = np.ones((8, 10, 128), 'f4')\n"
+        work = f"cache = ca.KVCache(); any(cache.append(x, x) for _ in range({tokens // 10}))"
+        seconds = min(timeit.repeat(work, setup, number=1, repeat=3))
+        peak = extra_megabytes(setup + "ca.KVCache().append(x, x)\n", work) * 1e6
+        rows.append(
+            [f"{tokens:,}", f"{seconds / tokens * 1e6:.1f}", f"{peak / (tokens * 8192):.2f}x"]
+        )
+    title = "Growing a cache of 8 heads x 128, ten tokens at a time (targets: linear; 1.5x)"
+    print_table(title, ["Tokens", "us a token", "Peak memory over the bytes held"], rows)
 
 
 def main() -> None:
     one_token()
-    several_tokens()
+    short_caches()
+    several_rows()
+    layouts()
     caches()
+    growth()

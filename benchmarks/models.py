@@ -67,7 +67,6 @@ def cases(model: Any, tokens: int) -> Iterator[Case]:
     name = f"2 x {tokens // 2:,}, one row half padding"
     yield Case(name, lambda: logits(rows, attention_mask=padding), is_long=True)
     yield decode_step(16)
-    yield decode_step(tokens)
 
 
 def resident_megabytes(field: str) -> float:
@@ -121,7 +120,7 @@ def measure(model: Any, case: Case, type_name: str) -> list[str]:
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 4, at least 16")
-    parser.add_argument("--types", nargs="+", choices=list(TOLERANCE), default=list(TOLERANCE))
+    parser.add_argument("--types", nargs="+", choices=list(TOLERANCE), default=["float32"])
     parser.add_argument("--threads", type=int, default=THREADS)
     options = parser.parse_args(arguments)
     if options.tokens < 16 or options.tokens % 4:

@@ -67,7 +67,9 @@ def against_peers() -> None:
         rows.append([name, shape, *cells, f"{min(times[n] for n in others) / times[OURS]:.2f}x"])
     header = ["Pattern", "Shape", OURS, "FlexAttention", "SDPA", "ORT GQA", "Speed-up"]
     print_table(
-        "Masks, ms, ours with the mask's construction (target: 3x on the first two)", header, rows
+        "Masks, ms, ours with the mask's construction (targets: window 3x, documents 4.5x)",
+        header,
+        rows,
     )
 
 

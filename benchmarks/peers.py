@@ -40,10 +40,15 @@ def _visible(queries: int, keys: int) -> np.ndarray | None:
     return None if queries in (1, keys) else np.tri(queries, keys, keys - queries, dtype=bool)
 
 
-def pytorch(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: Any = None) -> Peer:
+def pytorch(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: Any = None, causal: bool = True
+) -> Peer:
     queries, keys = q.shape[2], k.shape[2]
     visible = _visible(queries, keys) if visible is None else visible
-    options = {"enable_gqa": q.shape[1] != k.shape[1], "is_causal": visible is None and queries > 1}
+    options = {
+        "enable_gqa": q.shape[1] != k.shape[1],
+        "is_causal": causal and visible is None and queries > 1,
+    }
     if visible is not None:
         options["attn_mask"] = torch.from_numpy(np.where(visible, 0, -np.inf).astype(q.dtype))
     tensors = [torch.from_numpy(x) for x in (q, k, v)]
@@ -71,11 +76,11 @@ def _session(node: Any, inputs: dict[str, np.ndarray]) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def onnx_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Peer:
+def onnx_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = True) -> Peer:
     inputs = {"q": q, "k": k, "v": v}
     if (visible := _visible(q.shape[2], k.shape[2])) is not None:
         inputs["mask"] = np.where(visible, 0, -np.inf).astype(q.dtype)
-    is_causal = int(visible is None and q.shape[2] > 1)
+    is_causal = int(causal and visible is None and q.shape[2] > 1)
     session = _session(
         onnx.helper.make_node("Attention", inputs, ["y"], is_causal=is_causal), inputs
     )
@@ -113,7 +118,7 @@ def onnx_grouped(q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int = -1) 
     return Peer(lambda: session.run_with_iobinding(binding), as_ours)
 
 
-def openvino_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Peer:
+def openvino_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = True) -> Peer:
     inputs = [q, k, v]
     if (visible := _visible(q.shape[2], k.shape[2])) is not None:
         inputs.append(np.where(visible, 0, -np.inf).astype(q.dtype)[None, None])
@@ -123,7 +128,7 @@ def openvino_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Peer:
     elif group > 1:
         inputs[1:3] = k.repeat(group, 1), v.repeat(group, 1)
     parameters = [opset13.parameter(x.shape, x.dtype) for x in inputs]
-    is_causal = visible is None and q.shape[2] > 1
+    is_causal = causal and visible is None and q.shape[2] > 1
     node = opset13.scaled_dot_product_attention(*parameters, causal=is_causal)
     settings = {
         "INFERENCE_NUM_THREADS": THREADS,
@@ -143,3 +148,9 @@ def all_causal(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> dict[str, Peer]:
         "ORT GQA": onnx_grouped(q, k, v),
         "OpenVINO": openvino_attention(q, k, v),
     }
+
+
+def all_bidirectional(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> dict[str, Peer]:
+    """For as many queries as keys."""
+    makers = {"PyTorch": pytorch, "ORT Attention": onnx_attention, "OpenVINO": openvino_attention}
+    return {name: make(q, k, v, causal=False) for name, make in makers.items()}

@@ -11,9 +11,9 @@ import peers
 import torch
 from harness import OURS, THREADS, cpu_name, milliseconds, print_table, race
 from machine import extra_megabytes, race_with_limit
-from shapes import HEADLINE, LONG, Shape
+from shapes import ENCODERS, HEADLINE, LONG, Shape
 
-from causal_attention import attention, set_num_threads
+from causal_attention import attention, bidirectional, set_num_threads
 
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "build" / "prefill.png"
@@ -33,9 +33,24 @@ def against_peers() -> None:
         of_limit = [f"{limit / 1e9:.0f}", f"{share[OURS]:.0%}", f"{share[best]:.0%}"]
         rows.append([shape, *map(milliseconds, times.values()), f"{ratios[-1]:.2f}x", *of_limit])
     header = ["Shape", *times, "Speed-up", "Limit, GFLOP/s", "Our share", "Best peer's"]
-    print_table("Prefill, ms (targets: 1.5x; 80% of the limit from 2,048 tokens)", header, rows)
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x (target 1.8x)")
+    print_table(
+        "Prefill, ms (targets: 1.5x; of the limit, 60% at 128 tokens and 85% from 2,048)",
+        header,
+        rows,
+    )
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x (target 2x)")
     draw(shares)
+
+
+def encoders() -> None:
+    rows = []
+    for shape in ENCODERS:
+        inputs = shape.inputs()
+        ours = partial(attention, *inputs, mask=bidirectional())
+        times = race(peers.checked(ours, peers.all_bidirectional(*inputs)))
+        best = min(time for name, time in times.items() if name != OURS)
+        rows.append([shape, *map(milliseconds, times.values()), f"{best / times[OURS]:.2f}x"])
+    print_table("Bidirectional, ms (target: 1.5x)", ["Shape", *times, "Speed-up"], rows)
 
 
 def draw(shares: list[dict[str, float]]) -> None:
@@ -91,7 +106,7 @@ def cliffs() -> None:
 
 
 def overheads() -> None:
-    tiny = Shape(1, 1, 1, 10, 10).inputs()
+    tiny = Shape(1, 1, 1, 8, 8).inputs()
     contestants = peers.checked(partial(attention, *tiny), {"PyTorch": peers.pytorch(*tiny)})
     contestants["tensors"] = partial(attention, *map(torch.from_numpy, tiny))
     small = {name: time * 1e6 for name, time in race(contestants).items()}
@@ -111,7 +126,7 @@ def overheads() -> None:
     extra = extra_megabytes(setup, "causal_attention.attention(*inputs)") - 65536 * 64 * 4 / 1e6
     rows = [
         [
-            f"10 x 10 call on {kind}",
+            f"1 x 1 x 8 x 8 call on {kind}",
             f"{small[name]:.1f} us, {small[name] / small['PyTorch']:.2f}x PyTorch's",
             "at most 1.5x",
         ]
@@ -126,5 +141,6 @@ def overheads() -> None:
 
 def main() -> None:
     against_peers()
+    encoders()
     cliffs()
     overheads()

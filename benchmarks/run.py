@@ -7,7 +7,18 @@ import sys
 
 from harness import THREADS, cpu_name
 
-CPU_SUITES = ["prefill", "patterns", "decode", "training", "models", "ring", "command"]
+CPU_SUITES = [
+    "prefill",
+    "patterns",
+    "decode",
+    "training",
+    "scaling",
+    "generation",
+    "models",
+    "activated",
+    "ring",
+    "command",
+]
 
 
 def run_suite(name: str) -> None:

@@ -37,3 +37,4 @@ HEADLINE = [
     Shape(1, 4, 4, 8192, 64),
 ]
 LONG = HEADLINE[3]
+ENCODERS = [Shape(1, 12, 12, 197, 64), Shape(1, 12, 12, 512, 64), Shape(1, 6, 6, 1500, 64)]

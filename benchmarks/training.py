@@ -56,10 +56,10 @@ def plain() -> None:
         rows.append(
             [shape, *map(milliseconds, times.values()), f"{ratios[-1]:.2f}x", f"{share:.0%}"]
         )
-    title = "Forward plus backward, ms (targets: 1.4x; 75% of the limit from 2,048 tokens)"
+    title = "Forward plus backward, ms"
     print_table(title, ["Shape", *times, "Speed-up", "Share of the limit"], rows)
     mean = statistics.geometric_mean(ratios[: len(HEADLINE)])
-    print(f"\nGeometric mean of the first four: {mean:.2f}x (target 1.6x)")
+    print(f"\nGeometric mean of the first four: {mean:.2f}x (target 2.1x)")
 
 
 def variants() -> None:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 namespace attention {
 
@@ -136,5 +137,9 @@ void fetch_tokens(const Call& call, const Tokens& tokens, Team& team);
 
 void forward(const Call& call, Team& team);
 void backward(const Call& call, const Gradients& gradients, Team& team);
+
+// The work of each task that a float32 pass would run, in their order. The team is cut to size.
+std::vector<Index> forward_task_sizes(const Call& call, Team& team);
+std::vector<Index> backward_task_sizes(const Call& call, Team& team);
 
 }  // namespace attention

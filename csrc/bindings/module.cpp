@@ -152,6 +152,19 @@ void run_transfer(nb::handle source, nb::handle k, nb::handle v, nb::handle firs
                   [&](Team& team) { (stores ? store_tokens : fetch_tokens)(call, tokens, team); });
 }
 
+// For the benchmarks: how many of the threads a pass would use, and the work of each of its tasks.
+nb::tuple task_sizes(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle source,
+                     bool is_backward, int threads) {
+  Arrays arrays{nb::none()};
+  const Call call = read_call(arrays, plan, bounds, q, source);
+  check_inputs(call);
+  Team team(threads, {});
+  nb::list sizes;
+  for (const Index size : (is_backward ? backward_task_sizes : forward_task_sizes)(call, team))
+    sizes.append(size);
+  return nb::make_tuple(team.threads(), sizes);
+}
+
 nb::list runnable_builds() {
   nb::list builds;
 #if defined(PORTABLE_LANES16)
@@ -179,6 +192,7 @@ DEFINE_MODULE(KERNEL_MODULE, module) {
   module.def("forward", attention::run_forward);
   module.def("backward", attention::run_backward);
   module.def("transfer", attention::run_transfer);
+  module.def("task_sizes", attention::task_sizes);
   module.def("runnable_builds", attention::runnable_builds);
   module.def("avoid_openmp", [] { attention::openmp_is_stale = true; });
 #ifdef _OPENMP

@@ -46,6 +46,24 @@ void clear_head(const Tensor& gradient, Index batch, Index kv_head) {
   if (bytes) std::memset(gradient.at(batch, kv_head), 0, bytes);
 }
 
+// The blocks set the order in which dK and dV are summed, so they ignore the thread count.
+template <class T>
+Blocks cut_blocks(const Call& call, Team& team) {
+  return Blocks::cut<T>(call, team, 40, 2);
+}
+
+struct Task {
+  Index head, block;
+};
+
+// `together` heads at a time: enough that threads seldom wait, and few enough to stay in cache.
+Task find_task(Index number, Index heads, Index blocks_each, Index together) {
+  const Index first_head = number / (together * blocks_each) * together;
+  const Index wave = std::min(together, heads - first_head),
+              within = number - first_head * blocks_each;
+  return {first_head + within % wave, within / wave};
+}
+
 template <class T>
 void backward_as(const Call& call, const Gradients& gradients, Team& team) {
   const auto clear = [&](Index head) {
@@ -54,8 +72,7 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
     }
   };
   const ExpiryIndex expiry(call.bounds.expiry, call.source.keys);
-  // The blocks set the order in which dK and dV are summed, so they ignore the thread count.
-  const Blocks blocks = Blocks::cut<T>(call, team, 16);
+  const Blocks blocks = cut_blocks<T>(call, team);
   const Index heads = call.sequences() * call.kv_heads();
   if (!blocks.size()) {
     for (Index head = 0; head < heads; ++head) clear(head);
@@ -64,19 +81,16 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
   team.limit_threads(blocks.size());
   const Index blocks_each = blocks.size() / heads;
   const auto workers =
-      make_workers<BackwardWorker<T>>(team, call, gradients, expiry, blocks.most_rows());
+      make_several<BackwardWorker<T>>(team.threads(), call, gradients, expiry, blocks.most_rows());
   // Heads that share cells of the bias's gradient all stand in one line, like the blocks of one.
   const Tensor& bias = gradients.bias;
   const bool one_line =
       bias && (bias.shape[0] < call.q.shape[0] || bias.shape[1] < call.q.shape[1]);
   Turns turns(one_line ? 1 : heads, one_line ? blocks.size() : blocks_each);
-  // A few heads at a time: enough that threads seldom wait, and few enough to stay in cache.
   const Index together = one_line ? 1 : team.threads();
   team.run(blocks.size(), [&](int thread, Index task) {
-    const Index first_head = task / (together * blocks_each) * together;
-    const Index wave = std::min(together, heads - first_head);
-    const Index within = task - first_head * blocks_each;
-    const Index head = first_head + within % wave, block = within / wave;
+    const Task found = find_task(task, heads, blocks_each, together);
+    const Index head = found.head, block = found.block;
     const Index line = one_line ? 0 : head, rank = one_line ? task : block;
     if (block == 0) clear(head);
     workers[thread]->run(
@@ -94,6 +108,20 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
 void backward(const Call& call, const Gradients& gradients, Team& team) {
   if (call.q.type == Type::float64) return backward_as<double>(call, gradients, team);
   backward_as<float>(call, gradients, team);
+}
+
+std::vector<Index> backward_task_sizes(const Call& call, Team& team) {
+  const ExpiryIndex expiry(call.bounds.expiry, call.source.keys);
+  const Blocks blocks = cut_blocks<float>(call, team);
+  const Index heads = call.sequences() * call.kv_heads();
+  QueryBlock<float> block(call, expiry, blocks.most_rows());
+  std::vector<Index> sizes;
+  for (Index number = 0; number < blocks.size(); ++number) {
+    const Task task = find_task(number, heads, blocks.size() / heads, team.threads());
+    block.move_to(blocks[task.head * (blocks.size() / heads) + task.block]);
+    sizes.push_back(work_in(block, block.next_keys(0)));
+  }
+  return sizes;
 }
 
 }  // namespace attention

@@ -33,7 +33,7 @@ class alignas(kCacheLine) BackwardWorker {
         stats_(block_.capacity()),
         tile_(call),
         weights_(call),
-        prefetch_(call) {}
+        prefetch_(call, 2 * kKeyTile) {}
 
   // `take_turn(tile)` returns once this block may add to that tile, or false to give up.
   // `pass(tile)` is told that the block has done with all earlier tiles.
@@ -46,8 +46,8 @@ class alignas(kCacheLine) BackwardWorker {
       pass(keys.tile);
       if (keys.tile == kNoTile) break;
       next = block_.next_keys(keys.tile + 1);
-      tile_.move_to(place, keys, next);
-      tile_.prefetch_next(prefetch_);
+      tile_.move_to(place, keys);
+      line_up(keys, next);
       differentiate_tile(keys);
       if (!take_turn(keys.tile)) return;
       add_rows(grad_k_, key_stride_, keys, gradients_.k, scale);
@@ -129,6 +129,19 @@ class alignas(kCacheLine) BackwardWorker {
         store(incoming + lane, size);
       }
     }
+  }
+
+  // The sums that this tile adds to, and the next tile.
+  void line_up(TileKeys keys, TileKeys next) {
+    const BlockPlace& place = block_.place();
+    prefetch_.clear();
+    for (const Tensor* total : {&gradients_.k, &gradients_.v}) {
+      prefetch_.line_up(total->at(place.sequence, place.kv_head, keys.first_key() + keys.begin),
+                        keys.count(), *total);
+    }
+    tile_.line_up(prefetch_, place, next);
+    const int columns = 3 * call_.dim() + 2 * call_.value_dim();  // of the five products
+    prefetch_.spread_over(block_.vectors_in(keys.tile) * columns / kWorkPerPrefetch);
   }
 
   void differentiate_tile(TileKeys all) {

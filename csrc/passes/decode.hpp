@@ -8,6 +8,7 @@
 
 namespace attention {
 
+inline const bool getenv_pack = getenv("PACK");
 template <class T>
 class Decoder {
  public:
@@ -36,6 +37,8 @@ class Decoder {
   void start(const BlockPlace& place, const T* panel_of_queries) {
     place_ = place;
     scores_.clear(place.rows);
+    if (in_blocks())
+      multiply_keys_ = product_for(key_format_), multiply_values_ = product_for(value_format_);
     for (int row = 0; row < place.rows && in_blocks(); ++row) {
       for (int column = 0; column < call_.dim(); ++column) {
         queries_[column / kDimRun * kQueryRun + row * ScoreRows<T>::kStride + column % kDimRun] =
@@ -67,52 +70,48 @@ class Decoder {
     }
   }
 
-  void score() {
-    for (int index = 0; index < tile_runs_; ++index) {
-      const KeyRun& run = runs_[index];
-      RunPrefetch ahead = ahead_of(index);
-      if (in_blocks()) {
-        score_block(run, ahead);
-        continue;
-      }
-      read<KeyProduct, 2 * kLanes<T>>(
-          call_.source.k, run.k, run.count, [&](auto product, EvenRows keys, int first) {
-            product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
-          });
-    }
+  int runs() const { return tile_runs_; }
+
+  // Runs are read in the order: this tile's K, its V, the next tile's K. Each brings the rows of so
+  // many heads, from this one on.
+  INLINE RunPrefetch ahead_of(int step, int heads = 1) const {
+    const Source& source = call_.source;
+    if (++step < tile_runs_) return {runs_[step].k, source.k, heads};
+    step = std::min(step - tile_runs_, known_runs_ - 1);
+    return step < tile_runs_ ? RunPrefetch(runs_[step].v, source.v, heads)
+                             : RunPrefetch(runs_[step].k, source.k, heads);
   }
 
-  void update_softmax(T* row_max, T* row_sum, T* rescale) {
-    scores_.update_softmax(row_max, row_sum, rescale, ahead_of(tile_runs_));
+  INLINE void score(int index, RunPrefetch& ahead) {
+    const KeyRun& run = runs_[index];
+    if (in_blocks()) return score_block(run, ahead);
+    read<KeyProduct, 2 * kLanes<T>>(
+        call_.source.k, run.k, run.count, [&](auto product, EvenRows keys, int first) {
+          product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
+        });
   }
 
-  // Sums the tile's values under the weights in `scores()`, hidden ones included.
-  void weigh_values() {
-    for (int index = 0; index < tile_runs_; ++index) {
-      const KeyRun& run = runs_[index];
-      RunPrefetch ahead = ahead_of(tile_runs_ + index);
-      const RowSums<T> sums{tile_sums_, sum_stride_,
-                            index ? RowSums<T>::carry_on : RowSums<T>::overwrite};
-      const T* weights = scores_.at(0, run.begin);
-      if (in_blocks()) {
-        const int lane = run.begin % kBlockKeys;
-        if (is_quantised(value_format_.type()))
-          scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
-        multiply_block(value_format_, value_format_.rows(run.v, lane, run.count), weights, sums,
-                       ahead);
-        continue;
-      }
-      read<RowProduct, 1>(call_.source.v, run.v, run.count,
-                          [&](auto product, EvenRows values, int) {
-                            product.multiply(values, weights, sums, ahead);
-                          });
+  // Sums a run's values under the weights in `scores()`, hidden ones included.
+  INLINE void weigh_values(int index, RunPrefetch& ahead) {
+    const KeyRun& run = runs_[index];
+    const RowSums<T> sums{tile_sums_, sum_stride_,
+                          index ? RowSums<T>::carry_on : RowSums<T>::overwrite};
+    const T* weights = scores_.at(0, run.begin);
+    if (in_blocks()) {
+      const int lane = run.begin % kBlockKeys;
+      if (is_quantised(value_format_.type()))
+        scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
+      return multiply_values_(value_format_.rows(run.v, lane, run.count), weights, sums, ahead);
     }
+    read<RowProduct, 1>(call_.source.v, run.v, run.count, [&](auto product, EvenRows values, int) {
+      product.multiply(values, weights, sums, ahead);
+    });
   }
 
   Result<T, Into::overwrite> tile_sums() const { return {tile_sums_, sum_stride_}; }
 
   bool tile_sums_are_finite() const {
-    return all_finite(tile_sums_.get(), place_.rows * sum_stride_);
+    return all_finite(tile_sums_.get(), sum_stride_, place_.rows, sum_stride_);
   }
 
   void end_tile(const T* rescale) {
@@ -149,15 +148,18 @@ class Decoder {
   // Whether a type is worth code of its own.
   static constexpr bool is_native(Type type) { return (sizeof(T) == 8) == (type == Type::float64); }
 
-  void multiply_block(const BlockFormat& format, EvenRows matrix, const T* rows, RowSums<T> sums,
-                      RunPrefetch& ahead) {
+  using Multiply = decltype(&RowProduct<T, T, 1>::multiply);
+
+  Multiply product_for(const BlockFormat& format) const {
+    Multiply found = nullptr;
     format.with_element([&]<class Element>(Element) {
       if constexpr ((sizeof(T) == 8) == (sizeof(Element) == 8)) {
         with_constant<kMostRows>(place_.rows, [&](auto count) {
-          RowProduct<T, Element, count.value>::multiply(matrix, rows, sums, ahead);
+          found = RowProduct<T, Element, count.value>::multiply;
         });
       }
     });
+    return found;
   }
 
   // All its keys, since they lie across the lanes.
@@ -167,17 +169,9 @@ class Decoder {
       const EvenRows keys = key_format_.rows(run.k, first, std::min(kDimRun, call_.dim() - first));
       const RowSums<T> sums{scores_.at(0, first_key), ScoreRows<T>::kStride,
                             first ? RowSums<T>::add : RowSums<T>::overwrite};
-      multiply_block(key_format_, keys, queries_ + first / kDimRun * kQueryRun, sums, ahead);
+      multiply_keys_(keys, queries_ + first / kDimRun * kQueryRun, sums, ahead);
     }
     if (is_quantised(key_format_.type())) scores_.scale_block(first_key, key_format_.scales(run.k));
-  }
-
-  // Runs are read in the order: this tile's K, its V, the next tile's K.
-  INLINE RunPrefetch ahead_of(int step) const {
-    if (++step < tile_runs_) return {runs_[step].k, call_.source.k};
-    step = std::min(step - tile_runs_, known_runs_ - 1);
-    return step < tile_runs_ ? RunPrefetch(runs_[step].v, call_.source.v)
-                             : RunPrefetch(runs_[step].k, call_.source.k);
   }
 
   // Calls use(product, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
@@ -191,7 +185,8 @@ class Decoder {
     };
     const int columns = static_cast<int>(tensor.shape[3]);
     int done = 0;
-    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0) {
+    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0 &&
+        !(getenv_pack && tensor.strides[2] % 2048 == 0)) {
       with_element(tensor.type, [&]<class Element>(Element element) {
         if constexpr (sizeof(T) == 8 ? sizeof(Element) == 8 : sizeof(Element) <= 4) {
           done = count / Unit * Unit;
@@ -218,6 +213,7 @@ class Decoder {
   const Call& call_;
   int sum_stride_;
   BlockFormat key_format_, value_format_;
+  Multiply multiply_keys_ = nullptr, multiply_values_ = nullptr;
   BlockPlace place_{};
   KeyRun runs_[kKeyTile + 1];  // this tile's, then the first of the next
   int tile_runs_ = 0, known_runs_ = 0;

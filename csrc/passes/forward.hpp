@@ -20,7 +20,7 @@ class alignas(kCacheLine) ForwardWorker {
         tile_(call),
         scores_(call),
         decoder_(call),
-        prefetch_(call) {}
+        prefetch_(call, 2 * most_rows) {}
 
   QueryBlock<T>& block() { return block_; }
 
@@ -33,29 +33,82 @@ class alignas(kCacheLine) ForwardWorker {
     if (decoding_) decoder_.start(place, queries_[0]);
   }
 
-  // Attends to the segment that `keys` lies in, and leaves `keys` on the next live tile.
-  PartialSums<T>& attend_segment(TileKeys& keys) {
-    const Index segment = keys.tile / kSegmentTiles;
-    segment_.clear(block_);
-    while (keys.tile != kNoTile && keys.tile / kSegmentTiles == segment) {
-      const TileKeys next = block_.next_keys(keys.tile + 1);
-      decoding_ ? decode_tile(keys, next) : prefill_tile(keys, next);
-      keys = next;
-    }
-    if (decoding_) decoder_.end_segment(segment_.values(0));
-    return segment_;
+  bool is_decoding() const { return decoding_; }
+  Decoder<T>& decoder() { return decoder_; }
+  PartialSums<T>& segment() { return segment_; }
+  PartialSums<T>& total() { return total_; }
+
+  // `following` is the block that this thread takes next, if this tile is the last and that is
+  // known.
+  void prefill_tile(TileKeys all, TileKeys next, const BlockPlace* following) {
+    line_up(all, next, following);
+    tile_.move_to(block_.place(), all);
+    score_panels(all.tile, [&](int panel, TileKeys keys) {
+      scores_.adjust();
+      scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
+      if (call_.dropout) scores_.apply_dropout();
+      if (const T* scales = tile_.values().scales()) scores_.scale_by_key(scales);
+      const bool careful = scores_.hides_any() && !tile_.values().are_finite();
+      if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
+      multiply_visible<Skip::hidden_vectors>(
+          careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
+          tile_.values().by_column(keys.begin), scores_.vectors(keys.begin),
+          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, prefetch_);
+    });
   }
 
+  // Decode's three steps on a tile. Between them, the decoder multiplies with K and then with V.
+  void begin_decode(TileKeys keys, TileKeys next) {
+    scores_.move_to(block_[0], keys);
+    decoder_.move_to(keys, next);
+  }
+
+  void decode_softmax(RunPrefetch ahead) {
+    ScoreRows<T>& rows = decoder_.scores();
+    const auto as_panel = [&](auto step) {
+      rows.copy_to(scores_);
+      step();
+      rows.copy_from(scores_);
+    };
+    if (scores_.adjusts_any()) as_panel([&] { scores_.adjust(); });
+    rows.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_, ahead);
+    if (call_.dropout) as_panel([&] { scores_.apply_dropout(); });
+  }
+
+  void end_decode(TileKeys keys) {
+    if (scores_.hides_any() && !decoder_.tile_sums_are_finite()) weigh_visible_values(keys);
+    decoder_.end_tile(rescale_);
+  }
+
+  // A second pass over the keys, now that each row's maximum and sum are known.
   template <class ShouldStop>
-  void attend_all(ShouldStop should_stop) {
-    TileKeys keys = block_.next_keys(0);
-    std::swap(total_, attend_segment(keys));
-    while (keys.tile != kNoTile) {
-      if (should_stop()) return;
-      total_.merge(attend_segment(keys), block_);
+  void write_weights(ShouldStop should_stop) {
+    const Tensor& out = call_.out;
+    for (int index = 0; index < block_.size(); ++index) {
+      const Panel<T>& panel = block_[index];
+      for (int lane = 0; lane < panel.rows; ++lane) {
+        std::memset(out.at(panel.batch, panel.head[lane], panel.query[lane]), 0,
+                    out.shape[3] * size_of(out.type));
+      }
     }
-    finish(total_);
-    if (call_.weights_only) write_weights(should_stop);
+    for (TileKeys all = block_.next_keys(0); all.tile != kNoTile && !should_stop();
+         all = block_.next_keys(all.tile + 1)) {
+      tile_.move_to(block_.place(), all);
+      score_panels(all.tile, [&](int panel, TileKeys keys) {
+        T inverse_sum[kPanel<T>];
+        for (int lane = 0; lane < block_[panel].lanes(); lane += kLanes<T>) {
+          const Vec<T> row_sum = nonzero(load(total_.row_sum(panel) + lane));
+          store(inverse_sum + lane, T(1) / (row_sum * static_cast<T>(1 - call_.dropout)));
+        }
+        scores_.adjust();
+        scores_.normalise(total_.row_max(panel), inverse_sum);
+        if (call_.dropout) scores_.apply_dropout();
+        scores_.hide(scores_.cells, 0);  // a row that saw NaN is NaN throughout
+        unpack_transposed<kPanel<T>>(scores_.at(keys.begin),
+                                     PanelRows<T>(block_[panel], out).keys(keys),
+                                     [](Vec<T> weights, int) INLINE_LAMBDA { return weights; });
+      });
+    }
   }
 
   void finish(PartialSums<T>& total) {
@@ -99,81 +152,28 @@ class alignas(kCacheLine) ForwardWorker {
     }
   }
 
-  void prefill_tile(TileKeys all, TileKeys next) {
-    tile_.move_to(block_.place(), all, next);
-    tile_.prefetch_next(prefetch_);
-    score_panels(all.tile, [&](int panel, TileKeys keys) {
-      scores_.adjust();
-      scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
-      if (call_.dropout) scores_.apply_dropout();
-      if (const T* scales = tile_.values().scales()) scores_.scale_by_key(scales);
-      const bool careful = scores_.hides_any() && !tile_.values().are_finite();
-      if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
-      multiply_visible<Skip::hidden_vectors>(
-          careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
-          tile_.values().by_column(keys.begin), scores_.vectors(keys.begin),
-          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, prefetch_);
-    });
-  }
-
-  void decode_tile(TileKeys keys, TileKeys next) {
-    ScoreRows<T>& rows = decoder_.scores();
-    const auto as_panel = [&](auto step) {
-      rows.copy_to(scores_);
-      step();
-      rows.copy_from(scores_);
-    };
-    scores_.move_to(block_[0], keys);
-    decoder_.move_to(keys, next);
-    decoder_.score();
-    if (scores_.adjusts_any()) as_panel([&] { scores_.adjust(); });
-    decoder_.update_softmax(segment_.row_max(0), segment_.row_sum(0), rescale_);
-    if (call_.dropout) as_panel([&] { scores_.apply_dropout(); });
-    decoder_.weigh_values();
-    if (scores_.hides_any() && !decoder_.tile_sums_are_finite()) weigh_visible_values(keys);
-    decoder_.end_tile(rescale_);
+  // What comes after this tile: the next or, after the last, the output and the next block's start.
+  void line_up(TileKeys keys, TileKeys next, const BlockPlace* following) {
+    prefetch_.clear();
+    tile_.line_up(prefetch_, block_.place(), next);
+    if (following && !call_.weights_only) {
+      line_up_rows(prefetch_, call_, block_.place(), call_.out);
+      line_up_rows(prefetch_, call_, *following, call_.q);
+      tile_.line_up(prefetch_, *following, likely_first_keys(call_, *following));
+    }
+    prefetch_.spread_over(block_.vectors_in(keys.tile) * (call_.dim() + call_.value_dim()) /
+                          kWorkPerPrefetch);
   }
 
   // Decode's careful product, for when a hidden value may have spoilt the plain one.
   void weigh_visible_values(TileKeys keys) {
     decoder_.scores().copy_to(scores_);
     scores_.hide(scores_.cells, kHiddenWeight<T>);
-    tile_.move_to(block_.place(), keys, {});
+    tile_.move_to(block_.place(), keys);
     multiply<Skip::hidden_scalars>(
         {block_[0].rows, whole_vectors<T>(call_.value_dim()), keys.count()},
         scores_.by_lane(keys.begin), tile_.values().vectors(keys.begin), decoder_.tile_sums(),
         prefetch_);
-  }
-
-  // A second pass over the keys, now that each row's maximum and sum are known.
-  template <class ShouldStop>
-  void write_weights(ShouldStop should_stop) {
-    const Tensor& out = call_.out;
-    for (int index = 0; index < block_.size(); ++index) {
-      const Panel<T>& panel = block_[index];
-      for (int lane = 0; lane < panel.rows; ++lane) {
-        std::memset(out.at(panel.batch, panel.head[lane], panel.query[lane]), 0,
-                    out.shape[3] * size_of(out.type));
-      }
-    }
-    for (TileKeys all = block_.next_keys(0); all.tile != kNoTile && !should_stop();
-         all = block_.next_keys(all.tile + 1)) {
-      tile_.move_to(block_.place(), all, {});
-      score_panels(all.tile, [&](int panel, TileKeys keys) {
-        T inverse_sum[kPanel<T>];
-        for (int lane = 0; lane < block_[panel].lanes(); lane += kLanes<T>) {
-          const Vec<T> row_sum = nonzero(load(total_.row_sum(panel) + lane));
-          store(inverse_sum + lane, T(1) / (row_sum * static_cast<T>(1 - call_.dropout)));
-        }
-        scores_.adjust();
-        scores_.normalise(total_.row_max(panel), inverse_sum);
-        if (call_.dropout) scores_.apply_dropout();
-        scores_.hide(scores_.cells, 0);  // a row that saw NaN is NaN throughout
-        unpack_transposed<kPanel<T>>(scores_.at(keys.begin),
-                                     PanelRows<T>(block_[panel], out).keys(keys),
-                                     [](Vec<T> weights, int) INLINE_LAMBDA { return weights; });
-      });
-    }
   }
 
   const Call& call_;

@@ -15,9 +15,9 @@ constexpr double kWorkPerThread = 5e5;
 // The rows of every KV head, cut into blocks. Later queries see more keys, so they go first.
 class Blocks {
  public:
-  // A small call is still cut into about `least` blocks.
+  // A small call is still cut into about `least` blocks, of `least_panels` or more.
   template <class T>
-  static Blocks cut(const Call& call, Team& team, int least) {
+  static Blocks cut(const Call& call, Team& team, int least, int least_panels) {
     const Index dims = call.dim() + call.value_dim();
     const double rows = static_cast<double>(call.q.shape[0] * call.q.shape[1] * call.q.shape[2]);
     const double lanes = static_cast<double>(call.sequences() * call.kv_heads() * kLanes<T>);
@@ -26,12 +26,21 @@ class Blocks {
 
     Index size = std::min<Index>(kBlockBytes / (dims * sizeof(T)), kMostBlockRows);
     size = std::min(size, static_cast<Index>(rows) / least);
-    return Blocks(call, std::max<Index>(size / kPanel<T>, 2) * kPanel<T>);
+    return Blocks(call, std::max<Index>(size / kPanel<T>, least_panels) * kPanel<T>);
   }
 
   Index size() const { return static_cast<Index>(places_.size()); }
   const BlockPlace& operator[](Index block) const { return places_[block]; }
   int most_rows() const { return most_rows_; }
+
+  // The last head's longest block would start too late for the others to balance it. So the last
+  // blocks, a few for each thread, go in order of their length.
+  void balance_the_end(int threads) {
+    if (threads == 1 || places_.empty() || places_[0].first_row == 0) return;
+    const auto first = places_.end() - std::min<Index>(size(), 8 * threads);
+    std::stable_sort(first, places_.end(),
+                     [](auto& a, auto& b) { return a.first_row > b.first_row; });
+  }
 
  private:
   Blocks(const Call& call, Index size) {
@@ -53,11 +62,19 @@ class Blocks {
 
 // Built by the caller's thread, where running out of memory can be reported.
 template <class Worker, class... Arguments>
-auto make_workers(const Team& team, const Arguments&... arguments) {
+auto make_several(int count, const Arguments&... arguments) {
   std::vector<std::unique_ptr<Worker>> workers;
-  for (int i = 0; i < team.threads(); ++i)
-    workers.push_back(std::make_unique<Worker>(arguments...));
+  for (int i = 0; i < count; ++i) workers.push_back(std::make_unique<Worker>(arguments...));
   return workers;
+}
+
+// A block's work from `keys` up to `end_tile`, in vectors of scores.
+template <class T>
+Index work_in(const QueryBlock<T>& block, TileKeys keys, Index end_tile = kNoTile) {
+  Index work = 0;
+  for (; keys.tile < end_tile; keys = block.next_keys(keys.tile + 1))
+    work += block.vectors_in(keys.tile);
+  return work;
 }
 
 }  // namespace attention

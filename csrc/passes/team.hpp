@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #ifdef _OPENMP
@@ -56,6 +57,19 @@ class FloatMode {
 // Set where OpenMP may count on workers that a fork left behind. Each call then starts its own.
 inline bool openmp_is_stale = false;
 
+// A thread's next task. Looking at it early makes it this thread's.
+class Claim {
+ public:
+  explicit Claim(std::atomic<Index>& counter) : counter_(counter) {}
+
+  Index peek() { return task_ < 0 ? task_ = counter_++ : task_; }
+  Index take() { return peek(), std::exchange(task_, -1); }
+
+ private:
+  std::atomic<Index>& counter_;
+  Index task_ = -1;
+};
+
 // The threads of one call. Thread 0 is the caller's, and the only one that looks for Ctrl-C.
 class Team {
  public:
@@ -71,15 +85,21 @@ class Team {
     threads_ = static_cast<int>(std::max<Index>(1, std::min<Index>(most, threads_)));
   }
 
-  // Calls work(thread, task) for every task. Tasks start in order, so one may wait for an earlier.
+  // Calls work(thread, task) for every task. Tasks start in order, so one may wait for an earlier,
+  // unless `work` also takes the thread's Claim.
   template <class Work>
   void run(Index tasks, Work work) {
     std::atomic<Index> next{0}, finished{0};
     auto serve = [&](int thread) {
       FloatMode mode;
       if (thread == 0) caller_mode_ = &mode;
-      for (Index task; !should_stop(thread) && (task = next++) < tasks; ++finished) {
-        work(thread, task);
+      for (Claim claim(next); !should_stop(thread) && claim.peek() < tasks; ++finished) {
+        const Index task = claim.take();
+        if constexpr (std::is_invocable_v<Work, int, Index>) {
+          work(thread, task);
+        } else {
+          work(thread, task, claim);
+        }
       }
       if (thread == 0) wait_until(0, [&] { return finished == tasks; });
     };

@@ -178,10 +178,14 @@ INLINE bool any(Bits<T> lanes) {
 }
 
 template <class T>
-INLINE bool all_finite(const T* values, int count) {  // whole vectors
+INLINE bool all_finite(const T* values, int columns, int rows, int stride) {  // whole vectors
+  if (columns == stride) columns *= std::exchange(rows, 1);
   Bits<T> not_finite = {};
-  for (int i = 0; i < count; i += kLanes<T>)
-    not_finite |= (Bits<T>)(load(values + i) - load(values + i));
+  for (; rows > 0; --rows, values += stride) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < columns; i += kLanes<T>) {
+      not_finite |= (Bits<T>)(load(values + i) - load(values + i));
+    }
+  }
   return !any<T>(not_finite);
 }
 

@@ -20,10 +20,10 @@ class RunPrefetch {
   static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128
 
   // The two halves of the run go side by side, which is faster than one stream or four.
-  RunPrefetch(const char* first_row, const Stored& stored) : next_(first_row) {
+  RunPrefetch(const char* first_row, const Stored& stored, int heads) : next_(first_row) {
     stride_ = stored.strides[2];
     apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRows / 2 * stride_;
-    row_bytes_ = stored.shape[3] * size_of(stored.type);
+    row_bytes_ = stored.shape[3] * size_of(stored.type) * heads;
     if (row_bytes_ == stride_ || stored.in_blocks()) row_bytes_ = stride_ = apart_;
     row_end_ = first_row + row_bytes_;
   }

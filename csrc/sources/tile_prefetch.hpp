@@ -1,5 +1,5 @@
-// Prefetches rows a piece at a time, spread over the arithmetic on earlier ones. The CPU drops
-// prefetches that come in bursts.
+// Prefetches rows a piece at a time, spread evenly over the arithmetic on earlier ones. The CPU
+// drops prefetches that come in bursts.
 #pragma once
 
 #include "simd/packing.hpp"
@@ -9,57 +9,71 @@ namespace attention {
 
 class TilePrefetch {
  public:
-  explicit TilePrefetch(const Call& call)
-      : pieces_(kKeyTile * (pieces_per_row(call.source.k) + pieces_per_row(call.source.v))) {}
+  // What a product's inner loop carries, in registers.
+  struct Cursor {
+    const char* const* pieces;
+    Index place, pace;  // in fixed point
 
-  // Drops what is left. The pace of `tick` follows from how many the last rows had.
-  void restart() {
-    if (ticks_) pace_ = static_cast<int>(std::clamp<Index>(ceil_div(end_ - pieces_, ticks_), 1, 8));
-    next_ = end_ = pieces_;
-    ticks_ = 0;
-  }
-
-  // Takes up to a tile of K and one of V.
-  void line_up(const Rows& rows) {
-    if (rows.count <= 0 || rows.stride() != size_of(rows.tensor.type)) return;
-    const Index bytes = rows.columns * rows.stride();
-    const bool one_run = rows.starts[rows.count - 1] - rows.starts[0] == (rows.count - 1) * bytes;
-    const Index run_bytes = one_run ? rows.count * bytes : bytes;
-    const char** end = end_;
-    for (int run = 0; run < (one_run ? 1 : rows.count); ++run) {
-      const char* start = rows.starts[run];
-      for (Index at = 0; at < run_bytes; at += kPiece) *end++ = start + at;
+    INLINE void step() {
+      const char* piece = pieces[place >> kPoint];
+      UNROLL for (int at = 0; at < kPiece; at += kCacheLine) __builtin_prefetch(piece + at);
+      place += pace;
     }
-    end_ = end;
+  };
+
+  // With room for a tile of K and V, and as many more rows of their length.
+  TilePrefetch(const Call& call, int more_rows)
+      : room_(std::max(call.dim(), call.value_dim()) * size_of(call.q.type) / kPiece + 1),
+        pieces_((room_ *= std::min<Index>(2 * kKeyTile, 2 * call.source.keys) + more_rows) + 1) {
+    clear();
   }
 
-  void line_up(const char* block, Index bytes) {
-    for (Index at = 0; at < bytes; at += kPiece) *end_++ = block + at;
+  void clear() {
+    count_ = place_ = pace_ = 0;
+    pieces_[0] = reinterpret_cast<const char*>(this);
   }
 
-  // Once for each register tile.
-  INLINE void tick() {
-    ++ticks_;
-    for (int i = 0; i < pace_ && next_ != end_; ++i) fetch_piece();
+  void line_up(const char* first, Index bytes) {
+    const Index count = std::min(ceil_div(bytes, kPiece), room_ - count_);
+    const char** const pieces = pieces_ + count_;
+    for (Index i = 0; i < count; ++i) pieces[i] = first + i * kPiece;
+    count_ += count;
+  }
+
+  // `count` rows of `tensor`, from `first` on.
+  void line_up(const char* first, Index count, const Tensor& tensor) {
+    if (tensor.strides[3] != size_of(tensor.type)) return;
+    const Index bytes = tensor.shape[3] * tensor.strides[3];
+    if (tensor.strides[2] == bytes) return line_up(first, count * bytes);
+    for (Index row = 0; row < count; ++row) {
+      const char* start = first + row * tensor.strides[2];
+      const Index skew = reinterpret_cast<std::uintptr_t>(start) % kCacheLine;
+      line_up(start - skew, bytes + skew);
+    }
+  }
+
+  // To be done a little before this many steps.
+  void spread_over(Index steps) {
+    pace_ = std::min((count_ << kPoint) / (steps * 7 / 8 + 1) + 1, Index{1} << kPoint);
+  }
+
+  bool is_done() const { return place_ >> kPoint >= count_; }
+
+  // For the next `steps`, over which it stays within the pieces.
+  INLINE Cursor take(int steps) {
+    const Index last = (count_ << kPoint) - 1;
+    const Cursor cursor{pieces_, place_,
+                        place_ + steps * pace_ <= last ? pace_ : (last - place_) / (steps + 1)};
+    place_ += steps * pace_;
+    return cursor;
   }
 
  private:
-  static constexpr int kPiece = 4 * kCacheLine;
+  static constexpr int kPiece = 2 * kCacheLine, kPoint = 16;
 
-  static Index pieces_per_row(const Tensor& tensor) {
-    return tensor.shape[3] * bits_of(tensor.type) / 8 / kPiece + 2;
-  }
-
-  INLINE void fetch_piece() {
-    const char* piece = *next_++;
-    // Twice a line, for the reason given in run_prefetch.hpp.
-    UNROLL for (int at = 0; at < kPiece; at += kCacheLine / 2) __builtin_prefetch(piece + at);
-  }
-
+  Index room_;
   Buffer<const char*> pieces_;
-  const char **next_ = pieces_, **end_ = pieces_;
-  Index ticks_ = 0;
-  int pace_ = 1;
+  Index count_, place_, pace_;
 };
 
 }  // namespace attention

@@ -52,12 +52,11 @@ class TileRows {
   const T* scales() const { return scaled_ ? scales_ : nullptr; }
 
   bool are_finite() {
-    if (!finite_) {
-      finite_ = true;
-      for (int key = keys_.begin; key < keys_.end && *finite_; ++key) {
-        finite_ = scaled_ ? std::isfinite(scales_[key]) : all_finite(row(key), columns_);
-      }
+    if (!finite_ && scaled_) {
+      finite_ = std::all_of(scales_ + keys_.begin, scales_ + keys_.end,
+                            [](T scale) { return std::isfinite(scale); });
     }
+    if (!finite_) finite_ = all_finite(first_, columns_, keys_.count(), stride_);
     return *finite_;
   }
 
@@ -97,74 +96,41 @@ class KeyTile {
   TileRows<T>& keys() { return keys_; }
   TileRows<T>& values() { return values_; }
 
-  // Moves to `keys`, and finds `next` too, for prefetching.
-  void move_to(const BlockPlace& place, TileKeys keys, TileKeys next) {
-    now_ ^= 1;
-    Located& current = located_[now_];
-    if (!current.is(place, keys)) locate(current, place, keys);
-    locate(located_[now_ ^ 1], place, next);
-    if (call_.source.k.in_blocks()) {
-      values_.move_to(BlockFormat(call_.source.v, false), current.v, keys);
-      return keys_.move_to(BlockFormat(call_.source.k, true), current.k, keys);
+  void move_to(const BlockPlace& place, TileKeys keys) {
+    const Source& source = call_.source;
+    const bool in_blocks = source.k.in_blocks();
+    char *k[kKeyTile], *v[kKeyTile];
+    int runs = 0;
+    for_each_run(call_, place, keys, [&](KeyRun run) {
+      ++runs;
+      const Index k_stride = source.k.strides[2], v_stride = source.v.strides[2];
+      for (int i = 0; i < (in_blocks ? 1 : run.count); ++i) {
+        k[run.begin + i] = run.k + i * k_stride;
+        v[run.begin + i] = run.v + i * v_stride;
+      }
+    });
+    if (in_blocks) {
+      values_.move_to(BlockFormat(source.v, false), v, keys);
+      keys_.move_to(BlockFormat(source.k, true), k, keys);
+    } else {
+      values_.move_to({v + keys.begin, keys.count(), source.v, call_.value_dim()}, keys, runs == 1);
+      keys_.move_to({k + keys.begin, keys.count(), source.k, call_.dim()}, keys, runs == 1);
     }
-    values_.move_to(value_rows(current), keys, current.runs == 1);
-    keys_.move_to(key_rows(current), keys, current.runs == 1);
   }
 
-  void prefetch_next(TilePrefetch& prefetch) const {
-    const Located& next = located_[now_ ^ 1];
-    prefetch.restart();
-    if (next.keys.empty()) return;
-    if (call_.source.k.in_blocks()) {
-      for (int key = next.keys.begin; key < next.keys.end; key += kBlockKeys - key % kBlockKeys) {
-        prefetch.line_up(next.k[key], call_.source.k.block_bytes);
-        prefetch.line_up(next.v[key], call_.source.v.block_bytes);
-      }
-      return;
+  void line_up(TilePrefetch& prefetch, const BlockPlace& place, TileKeys keys) const {
+    for (const Stored* stored : {&call_.source.k, &call_.source.v}) {
+      for_each_run(call_, place, keys, [&](KeyRun run) {
+        const char* first = stored == &call_.source.k ? run.k : run.v;
+        stored->in_blocks() ? prefetch.line_up(first, stored->block_bytes)
+                            : prefetch.line_up(first, run.count, *stored);
+      });
     }
-    prefetch.line_up(key_rows(next));
-    prefetch.line_up(value_rows(next));
   }
 
  private:
-  struct Located {
-    Index sequence = -1, kv_head = -1;
-    TileKeys keys;
-    int runs = 0;
-    char *k[kKeyTile], *v[kKeyTile];
-
-    bool is(const BlockPlace& place, TileKeys other) const {
-      return sequence == place.sequence && kv_head == place.kv_head && keys.tile == other.tile &&
-             keys.begin == other.begin && keys.end == other.end;
-    }
-  };
-
-  void locate(Located& target, const BlockPlace& place, TileKeys keys) const {
-    target.sequence = place.sequence;
-    target.kv_head = place.kv_head;
-    target.keys = keys;
-    target.runs = 0;
-    const Index k_stride = call_.source.k.strides[2], v_stride = call_.source.v.strides[2];
-    for_each_run(call_, place, keys, [&](KeyRun run) {
-      ++target.runs;
-      for (int i = 0; i < (call_.source.k.in_blocks() ? 1 : run.count); ++i) {
-        target.k[run.begin + i] = run.k + i * k_stride;
-        target.v[run.begin + i] = run.v + i * v_stride;
-      }
-    });
-  }
-
-  Rows key_rows(const Located& tile) const {
-    return {tile.k + tile.keys.begin, tile.keys.count(), call_.source.k, call_.dim()};
-  }
-  Rows value_rows(const Located& tile) const {
-    return {tile.v + tile.keys.begin, tile.keys.count(), call_.source.v, call_.value_dim()};
-  }
-
   const Call& call_;
   TileRows<T> keys_, values_;
-  Located located_[2];
-  int now_ = 0;
 };
 
 }  // namespace attention

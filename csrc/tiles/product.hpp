@@ -12,6 +12,11 @@ namespace attention {
 constexpr int kTileVectors = 3;
 constexpr int tile_rows(int vectors) { return kRegisters == 32 || vectors == 1 ? 8 : 12 / vectors; }
 
+// Fewer instructions a step, which counts when the core is shared with another thread.
+constexpr int kUnroll = kRegisters == 32 ? 2 : 4;
+// The multiply-adds of vectors that go with one step of a prefetch.
+constexpr int kWorkPerPrefetch = kUnroll * kTileVectors * tile_rows(kTileVectors);
+
 // A stride is an Index, or this where it is known when compiling, which saves the inner loop work.
 template <int Count>
 using Fixed = std::integral_constant<int, Count>;
@@ -112,11 +117,14 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
     scalars.next_step();
     vectors.next_step();
   };
-  // Fewer instructions a step, which counts when the core is shared with another thread.
-  constexpr int kUnroll = 4;
   result.template warm<Rows, Vectors>();
-  prefetch.tick();
   if constexpr (Which == Skip::nothing && Rows == tile_rows(Vectors)) {
+    if (!prefetch.is_done()) {
+      for (auto cursor = prefetch.take(steps / kUnroll); steps >= kUnroll; steps -= kUnroll) {
+        cursor.step();
+        UNROLL for (int i = 0; i < kUnroll; ++i) step();
+      }
+    }
     for (; steps >= kUnroll; steps -= kUnroll) {
       UNROLL for (int i = 0; i < kUnroll; ++i) step();
     }

@@ -98,6 +98,14 @@ class QueryBlock {
     return all;
   }
 
+  // How many vectors of scores its panels have in a tile.
+  Index vectors_in(Index tile) const {
+    Index vectors = 0;
+    for (int i = 0; i < size_; ++i)
+      vectors += panels_[i].vectors * std::max(panels_[i].reach.keys_in(tile).count(), 0);
+    return vectors;
+  }
+
  private:
   void describe_lanes(Panel<T>& panel, Index first_row) const {
     const Bounds& bounds = call_.bounds;
@@ -132,6 +140,30 @@ class QueryBlock {
   BlockPlace place_{};
   int size_ = 0;
 };
+
+// Lines up a block's rows of a tensor that is indexed (batch, head, query, ...).
+inline void line_up_rows(TilePrefetch& prefetch, const Call& call, const BlockPlace& place,
+                         const Tensor& tensor) {
+  const Index group = call.group(), first = place.first_row / group;
+  const Index count = ceil_div(place.first_row + place.rows, group) - first;
+  const Index batch = call.source.query_starts ? 0 : place.sequence;
+  for (Index head = place.kv_head * group; head < (place.kv_head + 1) * group; ++head) {
+    prefetch.line_up(tensor.at(batch, head, call.first_query(place.sequence) + first), count,
+                     tensor);
+  }
+}
+
+// The keys that a block is likely to begin with, from its first query alone.
+inline TileKeys likely_first_keys(const Call& call, const BlockPlace& place) {
+  const Index batch = call.source.query_starts ? 0 : place.sequence,
+              first = call.first_query(place.sequence);
+  const Index last = first + (place.first_row + place.rows - 1) / call.group();
+  const Index stop = std::clamp<Index>(call.bounds.stop(batch, last), 0, call.source.keys);
+  const Index start =
+      std::clamp<Index>(call.bounds.start(batch, first + place.first_row / call.group()), 0, stop);
+  const TileKeys tile{start / kKeyTile};
+  return {tile.tile, tile.relative(start), tile.relative(stop)};
+}
 
 // One transposed array of `columns` for each panel of a block.
 template <class T>

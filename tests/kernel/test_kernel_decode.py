@@ -91,3 +91,15 @@ def test_more_segments_than_can_wait_for_their_turn(heads):
 def test_a_scale_that_overflows_leaves_the_padding_of_q_at_zero():
     inputs = random_inputs(0, PROMPT, PROMPT, dim=1)
     assert_decode_matches_prefill(*inputs, scale=1e39, softcap=2.0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("heads", "dim"), [(3, 16), (6, 272), (40, 32)])
+def test_token_major_heads_that_decode_together_change_no_bit(heads, dim, threads):
+    q, k, v = random_inputs(0, 2, 1700, dim, batch=2, heads=heads, group=2)
+    valid = np.arange(1700) >= [[0], [800]]
+    k[1, :, :800] = v[1, :, :800] = np.nan
+    options = {"mask": causal(valid=valid), "sinks": np.arange(2 * heads) / 9}
+    expected = attention(q, k, v, **options)
+    set_num_threads(threads)
+    assert_same_bits(attention(q, *map(LAYOUTS["token-major"], (k, v)), **options), expected)
