@@ -1,11 +1,15 @@
 """Every use of PyTorch's private APIs. Import it only where PyTorch is already loaded."""
 
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as is_transforming
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C._autograd import _profiler_enabled
 from torch._compile import _disable_dynamo as outside_graph  # the public one imports all of Dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -14,6 +18,12 @@ from torch.utils._pytree import tree_map_only
 __all__ = ["is_transforming", "outside_graph", "tree_map_only"]
 
 _MODES = torch._C._TorchDispatchModeKey
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FUSED_FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
+FUSED_BACKWARD = f"{FUSED_FORWARD}_backward"
+UNFUSED = "aten::_scaled_dot_product_attention_math"
+FUSED_LAYER = "aten::_native_multi_head_attention"
 
 
 def is_watched() -> bool:
@@ -57,3 +67,44 @@ def compiles_one_graph() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return getattr(InstructionTranslator.current_tx(), "one_graph", True)
+
+
+def exports_to_onnx() -> bool:
+    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+        return False
+    return torch.onnx.is_in_onnx_export()
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be either run of an activation checkpoint, but for a reentrant first one."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return has_hooks or torch._C._current_graph_task_id() != -1
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def profiled(name: str) -> Callable[[_Function], _Function]:
+    """Shows a function's calls in `torch.profiler`. `record_function` costs microseconds."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            if not _profiler_enabled():
+                return function(*arguments)
+            with torch._C._profiler._RecordFunctionFast(name):
+                return function(*arguments)
+
+        return cast(_Function, call)
+
+    return decorate
+
+
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx  # type: ignore[no-any-return]
+
+
+def length_range(jagged: Any) -> tuple[int | None, int | None]:
+    """Its shortest and longest sequences, where it knows them already."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen

@@ -1,6 +1,7 @@
 """Masks. Only this folder knows what one holds; the rest of the package uses the names below.
 
 tensors.py      PyTorch's dense masks, as a `Mask`
+in_graph.py     a `Mask` as a dense tensor, by operators that a graph can hold
 derived.py      masks made from other masks
 mask.py         `Mask` and its makers
 bounds.py       the lowering to the one form that kernels know
@@ -20,6 +21,7 @@ from .derived import (
     within_sequences,
     within_window,
 )
+from .in_graph import dense_in_graph
 from .mask import (
     EVERY_KEY,
     PLAIN_CAUSAL,
@@ -47,6 +49,7 @@ __all__ = [
     "bidirectional",
     "causal",
     "check_fit",
+    "dense_in_graph",
     "fingerprint",
     "from_operands",
     "goes_by_position",

@@ -13,8 +13,8 @@ from torch import Tensor
 from ... import _masks
 from ..._arrays import check_finite, is_integer
 from ..._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, Source
-from ..._torch_internals import is_transforming
-from . import devices
+from ..._torch_internals import exports_to_onnx, is_transforming
+from . import devices, onnx
 from .devices import empty_like_q, sum_type
 
 _KINDS = {
@@ -124,7 +124,7 @@ def _mapped_one_by_one(op: Any) -> Callable[..., Any]:
     tags=_TAGS,
 )
 def forward_op(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return devices.forward(*_unflatten(operands), want_lse=True, want_stats=True)
+    return devices.forward(*_unflatten(operands), True, True)
 
 
 @forward_op.register_fake
@@ -216,6 +216,8 @@ forward_op.register_autograd(_Forward.backward, setup_context=_Forward.setup_con
 
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    if exports_to_onnx():
+        return onnx.attend(plan, q, k, v)
     call = _Forward.apply if not torch.compiler.is_compiling() and is_transforming() else forward_op
     out, lse, _ = call(*flatten(plan, q, k, v))
     return out, lse

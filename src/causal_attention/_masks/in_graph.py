@@ -1,0 +1,84 @@
+"""What `bounds.lower` means, spelled densely in PyTorch operators that ONNX has too."""
+
+from typing import Any
+
+from .mask import Mask
+from .pattern import OPEN, Pattern
+
+_NEVER = 2**31 - 1
+
+
+def dense_in_graph(mask: Mask, q: Any, k: Any) -> tuple[Any, Any]:
+    """(visible, key minus the query's position), each (batch or 1, queries, keys).
+
+    It reads no tensor's values and compares no size, so the graph serves other ones.
+    """
+    import torch
+
+    def per_key(value: Any) -> Any:
+        return torch.as_tensor(value, device=q.device).reshape(-1, 1, keys)
+
+    def per_query(value: Any) -> Any:
+        value = torch.as_tensor(value, device=q.device)
+        return torch.atleast_2d(value)[..., None] if value.ndim else value
+
+    def per_row(value: Any) -> Any:
+        return value if not hasattr(value, "ndim") else per_query(value).reshape(-1, 1, 1)
+
+    pattern, queries, keys = mask._pattern, q.shape[2], k.shape[2]
+    query = torch.arange(queries, device=q.device)[None, :, None]
+    key = torch.arange(keys, device=q.device)[None, None]
+    position = query + per_row(keys - queries if pattern.offset is None else pattern.offset)
+    if pattern.positions is not None:
+        position = per_query(pattern.positions)
+    # As in `Bounds`: the first keys outlast the limits below, but not those above.
+    below, above, origin = [], [], torch.zeros_like(key[..., :1])
+    if pattern.query_edges is not None:
+        token = query + queries * torch.arange(q.shape[0], device=q.device)[:, None, None]
+        origin, end, aligned = _own_sequence(pattern, token, (token - query) // queries * keys)
+        position = aligned if pattern.aligned else position
+        below.append(key >= origin)
+        above.append(key < end)
+    ahead = key - position
+    if pattern.start is not None:
+        below.append(key >= per_query(pattern.start))
+        above.append(key < per_query(pattern.stop))
+    else:
+        below += [ahead > -min(pattern.window, _NEVER)] if pattern.window else []
+        above += [ahead <= min(pattern.ahead, _NEVER)] if pattern.ahead != OPEN else []
+    valid = None if pattern.valid is None else per_key(pattern.valid).bool()
+    if pattern.chunk:
+        if valid is not None:
+            origin = torch.maximum(origin, valid.int().argmax(-1, keepdim=True))
+        below.append(key >= position - (position - origin) % pattern.chunk)
+    if pattern.documents is not None:
+        ids = per_key(pattern.documents).long()
+        runs = (ids != torch.cat([ids[..., :1], ids[..., :-1]], -1)).long().cumsum(-1)
+        own = (runs * (ahead == 0)).sum(-1, keepdim=True)
+        above.append((runs == own) & (position >= 0))
+
+    visible = torch.ones_like(ahead, dtype=torch.bool)
+    for limit in below:
+        visible = visible & (limit | (key < pattern.keep_first) if pattern.keep_first else limit)
+    for limit in above:
+        visible = visible & limit
+    if pattern.prefix is not None:
+        visible = visible | (key < per_row(pattern.prefix))
+    if pattern.expiry is not None:
+        visible = visible & (query < per_key(pattern.expiry))
+    return visible if valid is None else visible & valid, ahead
+
+
+def _own_sequence(pattern: Pattern, token: Any, row_start: Any) -> tuple[Any, Any, Any]:
+    """As `sequences.locate_queries`. A query past the last sequence gets no keys."""
+    import torch
+
+    for_q, for_k = (
+        torch.as_tensor(x, device=token.device).long()
+        for x in (pattern.query_edges, pattern.key_edges)
+    )
+    owns = (for_q[:-1] <= token) & (token < for_q[1:])
+    first, end, query_end = (
+        (owns * x).sum(-1, keepdim=True) for x in (for_k[:-1], for_k[1:], for_q[1:])
+    )
+    return first - row_start, end - row_start, end - row_start - (query_end - token)
