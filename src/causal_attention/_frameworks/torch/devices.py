@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from ... import _threads
 from ..._backends import cpu
 from ..._call import Gradients, Plan, Source
+from ..._torch_internals import profiled
 
 BACKEND = os.environ.get("CAUSAL_ATTENTION_BACKEND", "").lower()
 if BACKEND not in ("", "triton"):
@@ -29,6 +30,7 @@ def empty_like_q(q: Tensor, width: int) -> Tensor:
     return q.new_empty(batch, heads, queries, width)
 
 
+@profiled("causal_attention::kernel_forward")
 def forward(
     plan: Plan, q: Tensor, source: Source, want_lse: bool, want_stats: bool
 ) -> tuple[Tensor, Any, Any]:
@@ -49,6 +51,7 @@ def forward(
     return results
 
 
+@profiled("causal_attention::kernel_backward")
 def backward(
     plan: Plan,
     q: Tensor,
