@@ -1,16 +1,43 @@
-"""PyTorch's and flash-attn's attention functions, under their own names and conventions."""
+"""The attention functions of PyTorch, flash-attn, JAX and Flax, under their own conventions."""
+
+import importlib.util
+import sys
+from typing import TYPE_CHECKING
 
 from .._plan import load_torch
-from ._flash import flash_attn_func
-from ._flash_cache import flash_attn_with_kvcache
-from ._flash_varlen import flash_attn_varlen_func
-from ._sdpa import scaled_dot_product_attention
+from ._jax import dot_product_attention, flax_attention
 
-__all__ = [
+__all__ = ["dot_product_attention", "flax_attention"]
+_FOR_TORCH = [
+    "activate",
+    "deactivate",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "scaled_dot_product_attention",
 ]
 
-load_torch()  # importing this module is what lets a saved program load
+if TYPE_CHECKING or sys.modules.get("torch") or importlib.util.find_spec("torch"):
+    from ._activation import activate as activate
+    from ._activation import deactivate as deactivate
+    from ._flash import flash_attn_func as flash_attn_func
+    from ._flash_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from ._flash_stacked import flash_attn_kvpacked_func as flash_attn_kvpacked_func
+    from ._flash_stacked import flash_attn_qkvpacked_func as flash_attn_qkvpacked_func
+    from ._flash_stacked import flash_attn_varlen_kvpacked_func as flash_attn_varlen_kvpacked_func
+    from ._flash_stacked import flash_attn_varlen_qkvpacked_func as flash_attn_varlen_qkvpacked_func
+    from ._flash_varlen import flash_attn_varlen_func as flash_attn_varlen_func
+    from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+
+    __all__ += _FOR_TORCH
+    load_torch()  # importing this module is what lets a saved program load
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _FOR_TORCH:
+            raise ImportError(f"{name} needs PyTorch: pip install 'causal-attention[torch]'")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,8 @@ from ._flash_options import read_options
 
 ROWS = ("batch", "tokens", "heads", "dim")
 PAGES = ("pages", "page size", "heads", "dim")
+PACKED = ("total tokens", "heads", "dim")
+ON_HOST = (torch.Tag.cudagraph_unsafe,)  # for operators that read lengths
 
 
 def flash_attn_func(
@@ -20,7 +22,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -43,9 +45,11 @@ def flash_attn_func(
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_floats(tensor, name, q, ROWS)
+    queries, keys = q.shape[1], k.shape[1]
     options = read_options(
-        q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p
-    )
+        q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p,
+        lambda: (torch.arange(queries, device=q.device) + (keys - queries), keys),
+    )  # fmt: skip
     return attend_rows(q, k, v, options, return_attn_probs)
 
 
@@ -63,6 +67,13 @@ def attend(plan: Plan, q: Tensor, source: Source, return_lse: bool) -> Any:
     out, lse = run(plan, q, source, True) if return_lse else (run(plan, q, source), None)
     out = out.transpose(1, 2).contiguous()
     return (out, lse) if return_lse else out
+
+
+def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Like (out, lse), for rows or packed sequences."""
+    sums = torch.promote_types(q.dtype, torch.float32)
+    lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=sums)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), lse
 
 
 def plan_for_pool(q: Tensor, pools: dict[str, Tensor], options: Options, keys: int) -> Plan:

@@ -9,14 +9,15 @@ from torch import Tensor
 from .._arrays import check_integer
 from .._masks import placed
 from .._plan import Source, reads_in_place
-from .._torch_internals import outside_graph
+from .._torch_internals import is_watched
 from . import _rotary as rotary
 from ._arguments import check_floats, in_pages, read_block_table, read_per_row
-from ._flash import PAGES, ROWS, attend, plan_for_pool
-from ._flash_options import read_options
+from ._flash import ON_HOST, PAGES, ROWS, attend, empty_results, plan_for_pool
+from ._flash_options import as_operand, read_options, sides_of, window_as_tensor
+
+_PLACES = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
 
 
-@outside_graph  # the lengths are read on the host
 @torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
@@ -32,7 +33,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -51,7 +52,7 @@ def flash_attn_with_kvcache(
         rotary_cos, rotary_sin: (positions, rotary dim / 2). They turn k and q from position
             `cache_seqlens` on. With neither `causal` nor a window, every query is at that position.
         cache_seqlens: an integer or (batch,): where each row's keys end. It is not advanced.
-        cache_batch_idx: (batch,), the cache row of each batch row.
+        cache_batch_idx: (batch,), the cache row of each batch row; by default the first ones.
         cache_leftpad: (batch,), where each row's keys begin.
         block_table: (batch, pages each), the pages of each row in order.
         rotary_interleaved: pairs features 2i and 2i + 1, rather than i and i + rotary dim / 2.
@@ -61,8 +62,27 @@ def flash_attn_with_kvcache(
     check_floats(q, "q", q, ROWS)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_floats(cache, name, q, ROWS if block_table is None else PAGES)
-    pools = {"k_cache": k_cache, "v_cache": v_cache}
     check_integer(num_splits, "num_splits", 0)
+    call: Any = _append_and_attend
+    places = [cache_seqlens, cache_batch_idx, cache_leftpad, block_table]
+    if is_watched():  # the lengths are read on the host, so the whole call is one operator
+        call, window_size = _READ if k is None else _APPEND, window_as_tensor(window_size)
+        places = [x if x is None else as_operand(x, _PLACES[i]) for i, x in enumerate(places)]
+    out, lse = call(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *places, softmax_scale, bool(causal),
+        window_size, softcap, bool(rotary_interleaved), alibi_slopes,
+    )  # fmt: skip
+    return (out, lse) if return_softmax_lse else out
+
+
+def _append_and_attend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None,
+    rotary_cos: Tensor | None, rotary_sin: Tensor | None, cache_seqlens: Tensor | None,
+    cache_batch_idx: Tensor | None, cache_leftpad: Tensor | None, block_table: Tensor | None,
+    softmax_scale: float | None, causal: bool, window_size: Tensor, softcap: float,
+    rotary_interleaved: bool, alibi_slopes: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    pools = {"k_cache": k_cache, "v_cache": v_cache}
     batch, queries = q.shape[:2]
     options = read_options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
     added = _count_new_tokens(q, k, v, k_cache, v_cache)
@@ -77,7 +97,7 @@ def flash_attn_with_kvcache(
         tables = rotary.check_tables(rotary_cos, rotary_sin, q)
         if k is None:
             raise ValueError("rotary_cos is given without k and v; expected new keys to turn")
-        is_ordered = causal or max(window_size) >= 0
+        is_ordered = causal or bool(max(sides_of(window_size)) >= 0)
         q = rotary.rotate(q, *tables, held + np.arange(queries) * is_ordered, rotary_interleaved)
         k = rotary.rotate(k, *tables, new_positions, rotary_interleaved)
 
@@ -90,15 +110,17 @@ def flash_attn_with_kvcache(
         options = options._replace(mask=mask)
     plan = plan_for_pool(q, pools, options, keys)
 
-    def attend_to_caches() -> Any:
+    def attend_to_caches() -> tuple[Tensor, Tensor]:
         if table is not None and reads_in_place(q):
             source = Source(
                 k_cache.transpose(1, 2), v_cache.transpose(1, 2), in_pages(table, ends, k_cache)
             )
         else:
-            k_rows, v_rows = (_as_rows(x, table, keys).transpose(1, 2) for x in pools.values())
+            k_rows, v_rows = (
+                _as_rows(x, table, batch, keys).transpose(1, 2) for x in pools.values()
+            )
             source = Source(k_rows, v_rows)
-        return attend(plan, q, source, return_softmax_lse)
+        return attend(plan, q, source, True)  # type: ignore[no-any-return]
 
     if k is None or v is None or not added:
         return attend_to_caches()
@@ -112,6 +134,16 @@ def flash_attn_with_kvcache(
     except BaseException:
         k_cache[place], v_cache[place] = before
         raise
+
+
+def _define(name: str, writes: tuple[str, ...]) -> Any:
+    operator = torch.library.custom_op(name, _append_and_attend, mutates_args=writes, tags=ON_HOST)
+    operator.register_fake(empty_results)
+    return operator
+
+
+_READ = _define("causal_attention::flash_read_cache", ())
+_APPEND = _define("causal_attention::flash_append_to_cache", ("k_cache", "v_cache"))
 
 
 def _count_new_tokens(
@@ -145,8 +177,8 @@ def _locate(
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx is given with block_table; expected one of the two")
         capacity *= read_block_table(block_table, np.zeros(batch, np.int64), cache).shape[1]
-    elif cache_batch_idx is None and rows != batch:
-        raise ValueError(f"k_cache has {rows} rows; expected q's {batch}, or a cache_batch_idx")
+    elif cache_batch_idx is None and rows < batch:
+        raise ValueError(f"k_cache has {rows} rows; expected at least q's {batch}")
 
     held = capacity if cache_seqlens is None else cache_seqlens
     ends = read_per_row(held, "cache_seqlens", batch, capacity) + added
@@ -171,9 +203,9 @@ def _read_leftpad(cache_leftpad: Tensor | None, held: np.ndarray) -> np.ndarray 
     return first_keys[:, None]
 
 
-def _as_rows(cache: Tensor, table: np.ndarray | None, keys: int) -> Tensor:
+def _as_rows(cache: Tensor, table: np.ndarray | None, batch: int, keys: int) -> Tensor:
     """(batch, keys, KV heads, dim): a view, or a copy of the table's pages."""
     if table is None:
-        return cache[:, :keys]
+        return cache[:batch, :keys]
     page, slot = np.divmod(np.arange(keys), cache.shape[1])
     return cache[torch.from_numpy(table[:, page]), torch.from_numpy(slot)]

@@ -1,12 +1,16 @@
 """The options that flash-attn's functions share, as ours."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._arrays import check_finite, check_integer
-from .._masks import bidirectional
+from .._arrays import check_finite, check_integer, holds_integers, is_operand
+from .._masks import Mask, bidirectional
 from .._plan import Options, framework_of
+
+Locate = Callable[[], tuple[Tensor, int]]  # each query's position, and the number of keys
 
 
 def read_options(
@@ -18,12 +22,10 @@ def read_options(
     softcap: float,
     alibi_slopes: Tensor | None,
     dropout_p: float = 0.0,
+    locate: Locate | None = None,
 ) -> Options:
-    """`q` is in flash-attn's layout, with heads next to last."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}; expected a pair (left, right)")
-    sides = [check_integer(side, "a side of window_size", -1) for side in window_size]
-    left, right = (None if side < 0 else side for side in sides)
+    """`q` is in flash-attn's layout. With `locate`, the window may be traced."""
+    mask = _read_window(window_size, causal, locate)
     if softmax_scale is not None:
         softmax_scale = check_finite(softmax_scale, "softmax_scale")
     softcap = check_finite(softcap, "softcap")
@@ -38,7 +40,41 @@ def read_options(
                 f"alibi_slopes has shape {tuple(alibi_slopes.shape)}; "
                 f"expected ({heads},) or ({sequences}, {heads})"
             )
-    mask = bidirectional(window=(left, 0 if causal else right))
     return Options(
         mask, softmax_scale, softcap if softcap > 0 else None, alibi_slopes, dropout=dropout
     )
+
+
+def sides_of(window_size: Any) -> tuple[Any, Any]:
+    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
+    if not is_pair and getattr(window_size, "shape", None) != (2,):
+        raise TypeError(f"window_size is {window_size!r}; expected a pair (left, right)")
+    return window_size[0], window_size[1]
+
+
+def window_as_tensor(window_size: Any) -> Tensor:
+    sides = [as_operand(side, "a side of window_size").cpu() for side in sides_of(window_size)]
+    return torch.stack(sides)
+
+
+def as_operand(value: Any, name: str) -> Tensor:
+    """Integers as an int64 tensor, without reading them."""
+    if isinstance(value, (int, torch.SymInt)):
+        return torch.full((), value, dtype=torch.int64, device="cpu")
+    tensor = value if isinstance(value, Tensor) else torch.as_tensor(value)
+    if not holds_integers(tensor):
+        raise TypeError(f"{name} holds {tensor.dtype}; expected integers")
+    return tensor.long()
+
+
+def _read_window(window_size: Any, causal: bool, locate: Locate | None) -> Mask:
+    sides = sides_of(window_size)
+    if locate is None or not (is_operand(sides[0]) or is_operand(sides[1])):
+        numbers = [check_integer(side, "a side of window_size", -1) for side in sides]
+        before, after = (None if side < 0 else side for side in numbers)
+        return bidirectional(window=(before, 0 if causal else after))
+    positions, keys = locate()
+    left, right = window_as_tensor(sides).to(positions.device).unbind()
+    start = torch.where(left < 0, 0, positions - left)
+    stop = positions + 1 if causal else torch.where(right < 0, keys, positions + right + 1)
+    return Mask.from_bounds(start.clamp(0, keys), stop.clamp(0, keys))

@@ -1,5 +1,6 @@
 """flash-attn's call for sequences packed one after another."""
 
+import sys
 from itertools import pairwise
 from typing import Any
 
@@ -9,18 +10,12 @@ from torch import Tensor
 
 from .._arrays import check_integer, is_operand
 from .._masks import placed, read_edges, within_sequences
-from .._plan import (
-    Options,
-    Source,
-    framework_of,
-    reads_in_place,
-)
+from .._plan import Options, Source, framework_of, reads_in_place
 from .._torch_internals import outside_graph
 from ._arguments import check_floats, in_pages, read_block_table
-from ._flash import PAGES, attend, attend_rows, plan_for_pool
-from ._flash_options import read_options
-
-_PACKED = ("total tokens", "heads", "dim")
+from ._flash import ON_HOST, PACKED, PAGES, attend, attend_rows, empty_results, plan_for_pool
+from ._flash_options import as_operand, read_options, window_as_tensor
+from ._jagged import owners_of
 
 
 def flash_attn_varlen_func(
@@ -34,7 +29,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -54,32 +49,64 @@ def flash_attn_varlen_func(
     Returns:
         (total queries, heads, dim).
     """
-    check_floats(q, "q", q, _PACKED)
+    check_floats(q, "q", q, PACKED)
     for name, tensor in (("k", k), ("v", v)):
-        check_floats(tensor, name, q, _PACKED if block_table is None else PAGES)
+        check_floats(tensor, name, q, PACKED if block_table is None else PAGES)
     edges = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    options = read_options(
-        q,
-        _count_sequences(cu_seqlens_q),
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        dropout_p,
-    )
-    # The kernel takes slopes by batch row, so sequences with their own need a call each.
-    one_by_one = (return_attn_probs and options.dropout > 0) or getattr(
-        options.alibi, "ndim", 0
-    ) == 2
-    if one_by_one or block_table is not None:
+    given = softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p
+    if not any(map(is_operand, (q, *edges.values()))) or (return_attn_probs and dropout_p):
         longest = (max_seqlen_q, max_seqlen_k)
-        return _attend_on_host(
-            q, k, v, edges, longest, block_table, options, one_by_one, return_attn_probs
-        )
-    if not any(map(is_operand, (q, *edges.values()))):
-        _read_lengths(edges, q, len(k), (max_seqlen_q, max_seqlen_k))
-    return _attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, options, return_attn_probs)
+        return _attend_on_host(q, k, v, edges, longest, block_table, given, return_attn_probs)
+
+    query_edges, key_edges = (as_operand(x, name) for name, x in edges.items())
+    table = None if block_table is None else as_operand(block_table, "block_table")
+    needs_lengths = table is not None or getattr(alibi_slopes, "ndim", 0) == 2
+    if not needs_lengths or dropout_p or framework_of(q, k, v).needs_gradient(q, k, v):
+        return _attend_in_graph(q, k, v, query_edges, key_edges, table, given, return_attn_probs)
+    out, lse = _host_operator(
+        q, k, v, query_edges, key_edges, table, softmax_scale, bool(causal),
+        window_as_tensor(window_size), softcap, alibi_slopes,
+    )  # fmt: skip
+    return (out, lse, q.new_empty(0)) if return_attn_probs else out
+
+
+@torch.library.custom_op("causal_attention::flash_varlen", mutates_args=(), tags=ON_HOST)
+def _host_operator(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    block_table: Tensor | None, softmax_scale: float | None, causal: bool, window_size: Tensor,
+    softcap: float, alibi_slopes: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Lets a graph read pages in place. It has no gradient."""
+    edges = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    given = softmax_scale, causal, window_size, softcap, alibi_slopes
+    with torch.no_grad():
+        out, lse, _ = _attend_on_host(q, k, v, edges, (sys.maxsize,) * 2, block_table, given, True)
+    return out, lse
+
+
+_host_operator.register_fake(empty_results)
+
+
+def _attend_in_graph(
+    q: Tensor, k: Tensor, v: Tensor, query_edges: Tensor, key_edges: Tensor, table: Tensor | None,
+    given: tuple[Any, ...], return_attn_probs: bool,
+) -> Any:  # fmt: skip
+    """Reads no length, and no shape depends on one."""
+    query_edges, key_edges = query_edges.to(q.device), key_edges.to(q.device)
+    if table is not None:
+        k, v = (_gather(x, table, key_edges, table.numel() * x.shape[1]) for x in (k, v))
+
+    def locate() -> tuple[Tensor, int]:
+        query, owners = owners_of(query_edges, q.shape[0])
+        return query + (key_edges - query_edges)[1:][owners], k.shape[0]
+
+    options = read_options(q, query_edges.numel() - 1, *given, locate=locate)  # type: ignore[misc]
+    if getattr(options.alibi, "ndim", 0) == 2:  # the kernel takes slopes by batch row only
+        distance = (locate()[0][:, None] - torch.arange(k.shape[0], device=q.device)).abs()
+        slopes = options.alibi[owners_of(query_edges, q.shape[0])[1]].T[..., None]
+        slopes = slopes.to(torch.promote_types(q.dtype, torch.float32))
+        options = options._replace(alibi=None, bias=-slopes * distance)
+    return _attend_packed(q, k, v, query_edges, key_edges, options, return_attn_probs)
 
 
 def _count_sequences(edges: Any) -> int:
@@ -112,9 +139,12 @@ def _attend_packed(
 @outside_graph
 def _attend_on_host(
     q: Tensor, k: Tensor, v: Tensor, edges: dict[str, Any], longest: tuple[int, int],
-    block_table: Any, options: Options, one_by_one: bool, return_attn_probs: bool,
+    block_table: Any, given: tuple[Any, ...], return_attn_probs: bool,
 ) -> Any:  # fmt: skip
-    """The calls whose very shapes depend on the lengths."""
+    options = read_options(q, _count_sequences(edges["cu_seqlens_q"]), *given)
+    wants_probs = return_attn_probs and options.dropout > 0
+    # The kernel takes slopes by batch row, so sequences with their own need a call each.
+    one_by_one = wants_probs or getattr(options.alibi, "ndim", 0) == 2
     query_edges, key_edges = _read_lengths(
         edges, q, len(k) if block_table is None else None, longest
     )
@@ -123,11 +153,11 @@ def _attend_on_host(
         table = read_block_table(block_table, np.diff(key_edges), k)
         if reads_in_place(q) and not (one_by_one or framework_of(q, k, v).needs_gradient(q, k, v)):
             return _attend_pages(q, k, v, query_edges, key_edges, table, options, return_attn_probs)
-        k, v = _gather(k, table, key_edges), _gather(v, table, key_edges)
+        where = torch.from_numpy(table), torch.from_numpy(key_edges), int(key_edges[-1])
+        k, v = _gather(k, *where), _gather(v, *where)
     if not one_by_one:
         return _attend_packed(q, k, v, query_edges, key_edges, options, return_attn_probs)
 
-    wants_probs = return_attn_probs and options.dropout > 0
     probs = q.new_zeros((len(query_edges) - 1, q.shape[1], *longest) if wants_probs else 0)
     outs, lses = [], []
     for index, (rows, keys) in enumerate(
@@ -168,8 +198,11 @@ def _attend_pages(
     return (found[0][0], found[1][0], q.new_empty(0)) if return_attn_probs else found[0]
 
 
-def _gather(pool: Tensor, table: np.ndarray, key_edges: np.ndarray) -> Tensor:
-    """The keys of every sequence, packed."""
-    owners = np.repeat(np.arange(len(table)), np.diff(key_edges))
-    page, slot = np.divmod(np.arange(len(owners)) - key_edges[owners], pool.shape[1])
-    return pool[torch.from_numpy(table[owners, page]), torch.from_numpy(slot)]
+def _gather(pool: Tensor, table: Tensor, key_edges: Tensor, count: int) -> Tensor:
+    """The keys of every sequence, packed, and as many more as make `count`."""
+    key, owners = owners_of(key_edges, count)
+    is_key = key < key_edges[-1]
+    within = torch.where(is_key, key - key_edges[owners], 0)
+    pages = torch.where(is_key, table.to(key.device)[owners, within // pool.shape[1]], 0)
+    # Indexing would count a negative page from the end. One past the end is refused.
+    return pool[torch.where(pages < 0, pool.shape[0], pages), within % pool.shape[1]]

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from .._arrays import check_finite
 from .._masks import EVERY_KEY, PLAIN_CAUSAL, TOP_LEFT_CAUSAL, Mask
 from .._masks.tensors import as_bias, check_dense, split_dense
-from .._plan import Options, Source, make_plan, read_inputs, run
+from .._plan import Options, Plan, Source, make_plan, read_inputs, run
+from . import _jagged as jagged
 from ._arguments import check_floats
 
 
@@ -35,7 +37,24 @@ def scaled_dot_product_attention(
         is_causal: query i sees keys 0 to i. With `attn_mask`, both apply.
         scale: `1 / sqrt(dim)` by default.
         enable_gqa: lets key and value have fewer heads than query.
+
+    The three tensors may instead be jagged nested tensors, (batch, heads, tokens*, dim).
     """
+    if not any(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
+        return attend(run, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if attn_mask is not None:
+        raise ValueError("attn_mask is given with nested tensors; expected None, as in PyTorch")
+    q, k, v, mask = jagged.unpack(query, key, value, is_causal)
+    out = attend(run, q, k, v, None, dropout_p, False, scale, enable_gqa, mask)
+    return jagged.nested_like(query, out)
+
+
+def attend(
+    runner: Callable[[Plan, Tensor, Source], Tensor], query: Tensor, key: Tensor, value: Tensor,
+    attn_mask: Tensor | None = None, dropout_p: float = 0.0, is_causal: bool = False,
+    scale: float | None = None, enable_gqa: bool = False, mask: Mask = EVERY_KEY,
+) -> Tensor:  # fmt: skip
+    """For dense tensors. `runner` stands for `run`, and `mask` serves where no other is asked."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_floats(tensor, name, query)
         if tensor.ndim < 2 + enable_gqa:
@@ -53,13 +72,13 @@ def scaled_dot_product_attention(
     if not (q.shape[-1] or k.shape[-1]) or not width:
         # A column of zeros changes no score, and the kernel needs one.
         q, k, v = (x if x.shape[-1] else torch.nn.functional.pad(x, (0, 1)) for x in (q, k, v))
-        return scaled_dot_product_attention(
-            q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        )[..., :width]
+        return attend(runner, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, mask)[
+            ..., :width
+        ]
     leading, queries, keys = q.shape[:-2], q.shape[-2], k.shape[-2]
     # Three axes are a batch of single heads, unless heads are shared: bounds go by batch row.
     has_heads = q.ndim > 3 or (q.ndim == 3 and k.shape[0] != q.shape[0])
-    mask, bias = TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, None
+    mask, bias = TOP_LEFT_CAUSAL if is_causal else mask, None
     if attn_mask is not None and (named := _causal_bias(attn_mask, is_causal, queries, keys)):
         mask = named
     elif attn_mask is not None:
@@ -76,7 +95,7 @@ def scaled_dot_product_attention(
         mask, bias = EVERY_KEY, None
     drops_all = dropout == 1
     options = Options(mask, scale, bias=bias, dropout=0.0 if drops_all else dropout)
-    out: Tensor = run(make_plan(q, k, v, options), q, Source(k, v))
+    out = runner(make_plan(q, k, v, options), q, Source(k, v))
     if len(leading) != 2 or not leading[1]:
         out = out.reshape(*leading, queries, v.shape[3])
     return out * 0 if drops_all else out

@@ -1,0 +1,122 @@
+"""Puts our kernel behind PyTorch's own CPU attention, in its dispatcher.
+
+fused.py      PyTorch's fused kernel, forward and backward, which compiled programs call too
+unfused.py    the calls of SDPA for which PyTorch has no fused kernel, such as those with dropout
+layer.py      the inference path of `nn.MultiheadAttention`, which does not call SDPA
+worth.py      which calls we serve faster
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import attention as registry
+
+from ..._torch_internals import FUSED_BACKWARD, FUSED_FORWARD, FUSED_LAYER, UNFUSED, unregister
+from . import fused, layer, unfused
+
+NAME = "causal_attention"
+
+# Each function returns its operator's results, or None to leave the call to PyTorch.
+_KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
+    (FUSED_FORWARD, "CPU", fused.forward),
+    (FUSED_BACKWARD, "CPU", fused.backward),
+    (FUSED_LAYER, "CPU", layer.attend),
+    (FUSED_LAYER, "NestedTensorCPU", layer.attend_nested),
+    (UNFUSED, "AutogradCPU", unfused.attend),
+    (UNFUSED, "CPU", unfused.attend),  # for inference mode
+]
+
+_lock = threading.RLock()
+_library: torch.library.Library | None = None
+_served = 0
+
+
+class Activation:
+    """What `activate` returns. As a `with` block, it puts back the state that it found."""
+
+    def __init__(self, was_active: bool) -> None:
+        self._was_active = was_active
+        self._first = _served
+        self._last: int | None = None
+
+    @property
+    def served(self) -> int:
+        """How many calls, forward or backward, our kernel has taken since, in all threads."""
+        return (_served if self._last is None else self._last) - self._first
+
+    def __enter__(self) -> "Activation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._last = _served
+        if not self._was_active:
+            deactivate()
+
+    def __repr__(self) -> str:
+        return f"<causal_attention served {self.served} calls>"
+
+
+def activate() -> Activation:
+    """Runs PyTorch's CPU attention on our kernel, in every thread, until `deactivate`.
+
+    A call that we cannot serve, or would serve more slowly, runs PyTorch's own code.
+    """
+    with _lock:
+        activation = Activation(_library is not None)
+        if registry.current_flash_attention_impl() is None:
+            registry.activate_flash_attention_impl(NAME)
+        else:  # the registry holds one at a time, and a GPU's must not be put out
+            _install()
+        return activation
+
+
+def deactivate() -> None:
+    """Gives PyTorch its own kernels back. A pending backward pass stays right."""
+    with _lock:
+        if registry.current_flash_attention_impl() == NAME:
+            registry.restore_flash_attention_impl()
+        _Installed().remove()
+
+
+class _Installed:
+    def remove(self) -> None:
+        global _library
+        with _lock:
+            if _library is not None:
+                unregister(_library)
+            _library = None
+
+
+def _install() -> _Installed:
+    global _library
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        if _library is None:
+            originals = [torch.library.get_kernel(name, key) for name, key, _ in _KERNELS]
+            _library = torch.library.Library("aten", "IMPL")
+            for (name, key, ours), original in zip(_KERNELS, originals, strict=True):
+                kernel = _either(ours, original.call_boxed)
+                _library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    return _Installed()
+
+
+def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(dispatch_keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        global _served
+        try:
+            results = ours(*arguments, **keywords)
+        except (TypeError, ValueError):  # PyTorch either takes the call or has its own error
+            results = None
+        if results is None:
+            return theirs(dispatch_keys, *arguments, **keywords)
+        with _lock:
+            _served += 1
+        return results
+
+    return kernel
+
+
+registry.register_flash_attention_impl(NAME, register_fn=_install)

@@ -1,0 +1,65 @@
+"""Stands in for PyTorch's fused CPU kernel, below autograd.
+
+Results have PyTorch's meaning and strides, so either backward pass can follow either forward pass,
+and a program compiled for its kernel runs on ours.
+"""
+
+import torch
+from torch import Tensor
+
+from ..._masks import EVERY_KEY, TOP_LEFT_CAUSAL
+from ..._plan import Options, Plan, Source, differentiate_part, make_plan, run_part
+from .worth import BACKWARD, FORWARD, Least, is_worth_it
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, is_causal: bool = False, *,
+    attn_mask: Tensor | None = None, scale: float | None = None,
+) -> tuple[Tensor, Tensor] | None:  # fmt: skip
+    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale, FORWARD)
+    if plan is None:
+        return None
+    out, stats = run_part(plan, q, Source(k, v))
+    row_max, row_sum = stats.unbind(3)
+    lse = _token_major(row_sum, row_sum.dtype)
+    torch.log(row_sum, out=lse).add_(row_max).masked_fill_(row_sum == 0, 0)
+    wanted = torch.empty_like(q)
+    return out if out.stride() == wanted.stride() else wanted.copy_(out), lse
+
+
+def backward(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dropout_p: float,
+    is_causal: bool, *, attn_mask: Tensor | None = None, scale: float | None = None,
+) -> tuple[Tensor, ...] | None:  # fmt: skip
+    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale, BACKWARD)
+    if plan is None:
+        return None
+    stats = lse.new_ones((*lse.shape, 2))  # with lse for a maximum, every sum is 1
+    stats[..., 0] = lse
+    found = differentiate_part(plan, q, Source(k, v), (out, stats), (grad_out, None))
+    return tuple(
+        x if x.dtype == q.dtype and x.transpose(1, 2).is_contiguous()
+        else _token_major(x, q.dtype).copy_(x)
+        for x in found[:3]
+    )  # fmt: skip
+
+
+def _plan(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool, bias: Tensor | None,
+    scale: float | None, least: dict[torch.dtype, Least],
+) -> Plan | None:  # fmt: skip
+    (_, _, queries, _), (_, _, keys, _) = q.shape, k.shape
+    seen = min(queries, keys) if is_causal else keys
+    if not is_worth_it(q.numel(), queries, seen, least.get(q.dtype)):
+        return None
+    if dropout_p or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
+        return None
+    if bias is not None and (bias.dtype not in (q.dtype, torch.float32) or bias.ndim not in (2, 4)):
+        return None
+    mask = TOP_LEFT_CAUSAL if is_causal else EVERY_KEY
+    return make_plan(q, k, v, Options(mask, scale, bias=bias))
+
+
+def _token_major(like: Tensor, dtype: torch.dtype) -> Tensor:
+    batch, heads, tokens, *rest = like.shape
+    return like.new_empty((batch, tokens, heads, *rest), dtype=dtype).transpose(1, 2)

@@ -1,0 +1,68 @@
+"""The one operator that `nn.MultiheadAttention` and `nn.TransformerEncoder` run for inference."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..._masks import EVERY_KEY, Mask, bidirectional
+from ..._masks.tensors import split_dense
+from ..._plan import Options, Source, make_plan, run_part
+from .worth import FORWARD, LAYER, is_worth_it
+
+_KEY_PADDING = 1  # PyTorch's `mask_type` of a (batch, keys) mask
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, in_weight: Tensor,
+    in_bias: Tensor, out_weight: Tensor, out_bias: Tensor, hidden: Tensor | None = None,
+    need_weights: bool = True, average: bool = True, mask_type: int | None = None,
+) -> tuple[Tensor, None] | None:  # fmt: skip
+    if need_weights or not query is key is value or query.ndim != 3:
+        return None
+    batch, tokens, _ = query.shape
+    if not _serves(query, tokens, width, heads):
+        return None
+    mask, bias = EVERY_KEY, None
+    if hidden is not None:
+        if mask_type == _KEY_PADDING and hidden.shape == (batch, tokens):
+            hidden = hidden[:, None, None]
+        elif hidden.shape != (batch, heads, tokens, tokens):
+            return None
+        mask, bias = split_dense(hidden == 0, tokens, tokens)  # PyTorch too reads only that much
+    out = _self_attention(linear(query, in_weight, in_bias), heads, mask, bias)
+    return linear(out, out_weight, out_bias), None
+
+
+def attend_nested(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, in_weight: Tensor,
+    in_bias: Tensor, out_weight: Tensor, out_bias: Tensor, hidden: Tensor | None = None,
+    need_weights: bool = True, *_: object,
+) -> tuple[Tensor, None] | None:  # fmt: skip
+    """An encoder turns a padded batch into a nested one. Here it is packed."""
+    if need_weights or hidden is not None or not query is key is value or query.ndim != 3:
+        return None
+    rows = query.unbind()
+    lengths = [len(row) for row in rows]
+    if not _serves(query, max(lengths), width, heads):
+        return None
+    documents = torch.arange(len(rows)).repeat_interleave(torch.tensor(lengths))
+    projected = linear(torch.cat(rows)[None], in_weight, in_bias)
+    out = _self_attention(projected, heads, bidirectional(documents=documents), None)
+    parts = linear(out[0], out_weight, out_bias).split(lengths)
+    return torch.nested.as_nested_tensor(list(parts)), None
+
+
+def _serves(query: Tensor, tokens: int, width: int, heads: int) -> bool:
+    return (
+        is_worth_it(query.numel(), tokens, tokens, LAYER)
+        and is_worth_it(query.numel(), tokens, tokens, FORWARD.get(query.dtype))
+        and heads > 0
+        and not width % heads
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _self_attention(projected: Tensor, heads: int, mask: Mask, bias: Tensor | None) -> Tensor:
+    q, k, v = projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    out: Tensor = run_part(make_plan(q, k, v, Options(mask, bias=bias)), q, Source(k, v))[0]
+    return out.transpose(1, 2).flatten(2)

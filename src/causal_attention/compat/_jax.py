@@ -1,0 +1,218 @@
+"""`jax.nn.dot_product_attention` and Flax's `attention_fn`. Both put tokens before heads.
+
+JAX is imported by the first call, so that PyTorch's users do not wait for it.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array, check_integer, holds_integers, is_traced
+from .._masks import EVERY_KEY, TOP_LEFT_CAUSAL, Mask, bidirectional, with_padding
+from .._plan import Options, Source, make_plan, read_inputs, run, run_weights
+
+_MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # jax.nn's, which shows in a residual
+
+
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array = None,
+    mask: Array = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Array = None,
+    key_value_seq_lengths: Array = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """Attention with `jax.nn`'s arguments. As there, a query that sees no key averages all values.
+
+    Args:
+        query: (batch, queries, heads, dim), or without the batch.
+        key, value: (batch, keys, KV heads, dim).
+        bias, mask: broadcast to (batch, heads, queries, keys). The mask keeps True.
+        is_causal: query i sees keys 0 to i.
+        query_seq_lengths, key_value_seq_lengths: (batch,). Queries past their length get zeros.
+        local_window_size: how many keys (before, after) its own a query sees, or one for both.
+        implementation: None, "xla" or "cudnn", which all run our kernel.
+        return_residual: also return the log of each softmax denominator, (batch, queries, heads).
+    """
+    import jax
+    import jax.numpy as jnp
+
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"implementation is {implementation!r}; expected None, 'xla' or 'cudnn'")
+    query, key, value = map(jnp.asarray, (query, key, value))
+    if not query.dtype == key.dtype == value.dtype:
+        raise ValueError(f"key is {key.dtype} and value is {value.dtype}; expected {query.dtype}")
+    if mask is not None and jnp.asarray(mask).dtype != bool:
+        raise ValueError("mask holds numbers; expected booleans. Pass an additive mask as bias")
+    if max(query.ndim, key.ndim, value.ndim) > 4:
+        raise ValueError(f"query has shape {query.shape}; expected (batch, tokens, heads, dim)")
+    q, k, v = read_inputs(*(x[(None,) * (4 - x.ndim)].swapaxes(1, 2) for x in (query, key, value)))
+    valid = _within(key_value_seq_lengths, "key_value_seq_lengths", k)
+    is_query = _within(query_seq_lengths, "query_seq_lengths", q)
+    band = with_padding(_band(local_window_size, is_causal, q.shape[2], k.shape[2]), valid)
+    out, lse = _attend(q, k, v, Options(band, scale, bias=_as_bias(bias, mask)))
+
+    sees_nothing = jnp.isneginf(lse)
+    if mask is not None or valid is not None or local_window_size is not None:
+        out = jnp.where(sees_nothing[..., None], _for_each_head(_mean(v), q), out)
+    if is_query is not None:
+        out = jnp.where(is_query[:, None, :, None], out, 0)
+        sees_nothing |= ~is_query[:, None]
+    out = out.swapaxes(1, 2).reshape(*query.shape[:-1], v.shape[3])
+    if not return_residual:
+        return out
+    residual = jnp.where(sees_nothing, _MASKED_SCORE, lse).astype(q.dtype).swapaxes(1, 2)
+    return out, jax.lax.stop_gradient(residual).reshape(query.shape[:-1])
+
+
+def flax_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array = None,
+    mask: Array = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    promote_dtype: Callable[..., Any] | None = None,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Any = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+) -> Array:
+    """An `attention_fn` for `flax.linen` and `flax.nnx`. It drops the very weights that Flax would.
+
+    Args:
+        query, key, value: (..., tokens, heads, dim).
+        bias, mask: broadcast to (..., heads, queries, keys). The mask keeps what is not 0.
+        precision, force_fp32_for_softmax: have no effect, as sums are always float32 or wider.
+        module: is sown the weights.
+        einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum: are refused.
+    """
+    import jax
+    import jax.numpy as jnp
+
+    if einsum_dot_general or qk_attn_weights_einsum or attn_weights_value_einsum:
+        raise ValueError(
+            "einsum_dot_general, qk_attn_weights_einsum or attn_weights_value_einsum is given; "
+            "expected None, as the kernel makes its own products"
+        )
+    arrays = tuple(map(jnp.asarray, (query, key, value)))
+    if promote_dtype is not None:
+        arrays = promote_dtype(arrays, dtype=dtype)
+    dtype = jnp.result_type(*arrays, float) if dtype is None or promote_dtype else dtype
+    leading = arrays[0].shape[:-3]
+    if any(x.ndim < 3 or x.shape[:-3] != leading for x in arrays):
+        raise ValueError(
+            f"query, key and value have shapes {[x.shape for x in arrays]}; "
+            "expected (..., tokens, heads, dim) with the same leading axes"
+        )
+    q, k, v = (_fold(x.astype(dtype), leading).swapaxes(1, 2) for x in arrays)
+    bias = _fold(_as_bias(bias, None if mask is None else jnp.asarray(mask) != 0), leading)
+    options = Options(TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, bias=bias)
+    out, lse = _attend(q, k, v, options)
+    sees_nothing, keys = jnp.isneginf(lse)[..., None], k.shape[2]
+    if module is not None:
+        weights = jnp.where(sees_nothing, 1 / keys, run_weights(make_plan(q, k, k, options), q, k))
+        nnx = sys.modules.get("flax.nnx")
+        kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+        module.sow(kind, "attention_weights", weights.reshape(*leading, *weights.shape[1:]))
+
+    if deterministic or not dropout_rate > 0:
+        if mask is not None:
+            out = jnp.where(sees_nothing, _for_each_head(_mean(v), q), out)
+    else:
+        if dropout_rng is None:
+            raise ValueError("dropout_rng is None; expected a PRNG key, as dropout_rate is above 0")
+        drawn = (1, 1) if broadcast_dropout else q.shape[:2]
+        kept = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, (*drawn, q.shape[2], keys))
+        # Attention over the kept keys alone, times their share of the whole softmax.
+        out, kept_lse = _attend(q, k, v, options._replace(bias=_as_bias(bias, kept)))
+        out = out * jnp.exp(kept_lse[..., None] - jnp.where(sees_nothing, 0, lse[..., None]))
+        if mask is not None:
+            out = jnp.where(sees_nothing, kept.astype(dtype) @ _for_each_head(v, q) / keys, out)
+        out = (out / (1 - dropout_rate)).astype(dtype)
+    return out.swapaxes(1, 2).reshape(*leading, q.shape[2], q.shape[1], v.shape[3])
+
+
+def _attend(q: Array, k: Array, v: Array, options: Options) -> Any:
+    return run(make_plan(q, k, v, options), q, Source(k, v), True)
+
+
+def _band(window: Any, is_causal: bool, queries: int, keys: int) -> Mask:
+    import jax.numpy as jnp
+
+    if window is None:
+        return TOP_LEFT_CAUSAL if is_causal else EVERY_KEY
+    sides = window if isinstance(window, (tuple, list)) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size is {window!r}; expected an integer or a pair")
+    left, right = (
+        x if is_traced(x) else check_integer(x, "local_window_size", -(2**30)) for x in sides
+    )
+    if not (is_traced(left) or is_traced(right)) and min(left, right) >= 0:
+        return bidirectional(offset=0, window=(left, 0 if is_causal else right))
+    query = jnp.arange(queries)
+    stop = query + (jnp.minimum(right, 0) if is_causal else right) + 1
+    return Mask.from_bounds((query - left).clip(0, keys), stop.clip(0, keys))
+
+
+def _within(lengths: Array, name: str, x: Array) -> Array:
+    """(batch, tokens) booleans, or None."""
+    import jax.numpy as jnp
+
+    if lengths is None:
+        return None
+    lengths = jnp.asarray(lengths)
+    if lengths.shape != x.shape[:1] or not holds_integers(lengths):
+        raise ValueError(
+            f"{name} is {lengths.dtype}{list(lengths.shape)}; expected {x.shape[0]} integers"
+        )
+    return jnp.arange(x.shape[2]) < lengths[:, None]
+
+
+def _as_bias(bias: Array, visible: Array) -> Array:
+    import jax.numpy as jnp
+
+    if bias is not None:
+        bias = jnp.asarray(bias)
+        bias = bias.astype(jnp.result_type(bias, float))
+    if visible is None:
+        return bias
+    return jnp.where(jnp.asarray(visible), np.float32(0) if bias is None else bias, -np.inf)
+
+
+def _fold(x: Array, leading: tuple[int, ...]) -> Array:
+    """With one batch axis for all of `leading`, which stays 1 if x is the same throughout."""
+    import jax.numpy as jnp
+
+    if x is None:
+        return None
+    last = (1, 1, 1, *x.shape)[-3:]
+    if math.prod(x.shape[:-3]) == 1:
+        return x.reshape(1, *last)
+    return jnp.broadcast_to(x, (*leading, *last)).reshape(math.prod(leading), *last)
+
+
+def _mean(v: Array) -> Array:
+    return v.mean(2, keepdims=True)
+
+
+def _for_each_head(x: Array, q: Array) -> Array:
+    return x.repeat(q.shape[1] // x.shape[1], 1)

@@ -1,0 +1,297 @@
+"""Programs written on PyTorch's own attention, with `compat.activate()` and without."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from dropin_models import kernel_calls
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import attention as registry
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from causal_attention import compat
+from causal_attention.compat._activation import fused, layer, unfused
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
+SHAPE = (2, 3, 9, 8)
+
+
+@pytest.fixture(autouse=True)
+def _serve_every_size(monkeypatch):
+    for module in (fused, layer, unfused):
+        monkeypatch.setattr(module, "is_worth_it", lambda elements, *_: elements > 0)
+    yield
+    compat.deactivate()
+
+
+def leaves(*shapes, dtype=torch.float64):
+    torch.manual_seed(0)
+    return [torch.randn(x, dtype=dtype, requires_grad=True) for x in shapes or [SHAPE] * 3]
+
+
+def with_gradients(out, inputs):
+    return out, *torch.autograd.grad(out, inputs, out.detach().cos())
+
+
+def assert_served(call, count, **tolerances):
+    expected = call()
+    with compat.activate() as activation:
+        found = call()
+    assert activation.served == count
+    assert_close(found, expected, **tolerances)
+    return found, expected
+
+
+@settings(max_examples=80, deadline=None)
+@given(
+    st.tuples(st.integers(2, 40), st.integers(2, 40)),
+    st.permutations(range(3)),
+    st.sampled_from([1, 2, 4]),
+    st.sampled_from([None, "causal", "booleans", "floats"]),
+    st.sampled_from([None, 0.3]),
+)
+def test_results_and_strides_are_pytorchs(lengths, order, kv_heads, kind, scale):
+    shapes = (2, 4, lengths[0], 8), *[(2, kv_heads, lengths[1], 8)] * 2
+    inputs = leaves(*([shape[axis] for axis in (*order, 3)] for shape in shapes))
+    inputs = [x.permute(*map(order.index, range(3)), 3) for x in inputs]
+    scores = torch.randn(2, 1, *lengths).double()
+    scores[:, :, 0] = -torch.inf  # a query that sees nothing
+    mask = {"booleans": scores > 0, "floats": scores}.get(kind)
+    options = {"is_causal": kind == "causal", "scale": scale, "enable_gqa": True}
+    results = assert_served(lambda: with_gradients(sdpa(*inputs, mask, **options), inputs), 2)
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.stride() == theirs.stride() or kv_heads == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_types_and_autocast(dtype):
+    inputs = leaves(dtype=torch.float32)
+    exact = with_gradients(sdpa(*(x.to(dtype).float() for x in inputs), is_causal=True), inputs)
+    with compat.activate() as activation, torch.autocast("cpu", dtype, dtype != torch.float32):
+        found = with_gradients(sdpa(*inputs, is_causal=True), inputs)
+    assert (activation.served, found[0].dtype) == (2, dtype)
+    assert_close(found, exact, check_dtype=False, rtol=0, atol=16 * torch.finfo(dtype).eps)
+
+
+def test_a_left_padded_row_of_lowest_floats_is_as_in_pytorch():
+    inputs = leaves(dtype=torch.float32)
+    mask = torch.full((9, 9), torch.finfo(torch.float32).min).triu()
+
+    def call():
+        out = sdpa(*inputs, mask)
+        return out, *torch.autograd.grad(out[:, :, 1:].square().sum(), inputs)
+
+    assert_served(call, 2)
+
+
+@pytest.mark.parametrize("shapes", [[SHAPE] * 3, [SHAPE[1:]] * 3])
+@pytest.mark.parametrize("first", [False, True])
+def test_the_switch_may_turn_between_forward_and_backward(first, shapes):
+    inputs, mask = leaves(*shapes), torch.ones(9, 9).tril(-1).bool()
+    expected = with_gradients(sdpa(*inputs, mask), inputs)
+    for call in (sdpa, lambda *x: checkpoint(sdpa, *x, use_reentrant=False)):
+        compat.activate() if first else compat.deactivate()
+        out = call(*inputs, mask)
+        compat.deactivate() if first else compat.activate()
+        assert_close(with_gradients(out, inputs), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_replays_its_dropout_after_deactivation(reentrant):
+    q, k, v = leaves()
+    with compat.activate():
+        out = checkpoint(lambda v: sdpa(q, k, v, dropout_p=0.5), v, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_close((v.grad * v).sum(), out.sum())  # it is linear in v
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(3, 9, 8)] * 3, [(9, 8)] * 3, [(2, *SHAPE)] * 3, [SHAPE, SHAPE, (2, 3, 9, 4)]],
+)
+def test_what_pytorch_does_not_fuse_has_two_derivatives(shapes):
+    inputs, mask = leaves(*shapes), torch.rand(9, 9).tril(-1) > 0.3
+
+    def call():
+        out = sdpa(*inputs, mask).mul_(2)
+        first = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
+        plain = torch.autograd.grad(out.square().sum(), inputs, retain_graph=True)
+        second = torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+        return out.view(-1), first, plain, second
+
+    assert_served(call, 1)
+
+
+def test_dropout_is_served_with_both_derivatives():
+    def call(*inputs):
+        torch.manual_seed(3)
+        return sdpa(*inputs, dropout_p=0.4, is_causal=True, enable_gqa=True)
+
+    inputs = leaves((1, 2, 3, 2), (1, 1, 4, 2), (1, 1, 4, 2))
+    with compat.activate() as activation:
+        fused = with_gradients(call(*inputs), inputs)
+        assert activation.served == 1
+        by_steps = torch.autograd.grad(call(*inputs), inputs, fused[0].cos(), create_graph=True)
+        assert_close(fused[1:], by_steps)
+        with torch.enable_grad():
+            assert torch.autograd.gradgradcheck(call, inputs)
+
+
+def test_a_direct_call_of_the_unfused_operator_still_gets_the_weights():
+    inputs = leaves(*[(3, 9, 8)] * 3)
+
+    def call():
+        out, weights = torch._scaled_dot_product_attention_math(*inputs, is_causal=True)
+        return out, weights.shape, with_gradients(weights * 2, inputs[:2])
+
+    assert_served(call, 1)
+
+
+def test_what_we_cannot_serve_runs_in_pytorch():
+    q, k, v, bias, wide = leaves(SHAPE, SHAPE, SHAPE, (9, 9), (1, 1, 4, 1025))
+    assert_served(lambda: with_gradients(sdpa(q, k, v, bias), (q, bias)), 0)
+    assert_served(lambda: with_gradients(sdpa(wide, wide, wide), wide), 0)
+    assert_served(lambda: sdpa(q[:0], k[:0], v[:0]), 0)
+    assert_served(lambda: torch.func.jvp(lambda x: sdpa(x, k[0], v[0]), (q[0],), (k[0],)), 0)
+    with registry.sdpa_kernel(registry.SDPBackend.MATH):
+        assert_served(lambda: with_gradients(sdpa(q, k, v), q), 0)
+    assert_served(lambda: torch.func.grad(lambda x: sdpa(x, k, v).sum())(q), 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"key": torch.ones(2, 3, 9, 7)},
+        {"key": torch.ones(2, 2, 9, 8), "value": torch.ones(2, 2, 9, 8)},
+        {"value": torch.ones(SHAPE).half()},
+        {"attn_mask": torch.ones(4, 9)},
+        {"attn_mask": torch.ones(9, 9).int()},
+        {"attn_mask": torch.ones(9, 9), "is_causal": True, "dropout_p": 0.1},
+        {"query": torch.ones(8)},
+    ],
+)
+def test_a_bad_call_gets_pytorchs_error(change):
+    messages = []
+    for context in (contextlib.nullcontext, compat.activate):
+        with context(), pytest.raises(RuntimeError) as error:
+            sdpa(**dict.fromkeys(("query", "key", "value"), torch.ones(SHAPE)) | change)
+        messages.append(str(error.value))
+    assert messages[0] == messages[1]
+
+
+def test_a_small_call_is_left_to_pytorch(monkeypatch):
+    monkeypatch.undo()
+    small, large = torch.randn(1, 1, 8, 8), torch.randn(1, 8, 512, 64)
+    assert_served(lambda: sdpa(small, small, small), 0)
+    assert_served(lambda: sdpa(large, large, large), 1)
+
+
+def test_other_threads_and_inference_mode_are_served():
+    q, k, v = leaves()
+    thread = threading.Thread(target=sdpa, args=(q, k, v))
+    with compat.activate() as activation, kernel_calls() as plans:
+        thread.start()
+        thread.join()
+    assert activation.served == len(plans) == 1
+    with torch.inference_mode():
+        assert_served(lambda: (sdpa(q, k, v), sdpa(q[0], k[0], v[0])), 2)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("masks", ["", "padding", "future", "padding and future"])
+def test_transformer_modules(masks, training, batch_first):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=batch_first)
+    model = nn.TransformerEncoder(block, 2, enable_nested_tensor=batch_first).train(training)
+    x = torch.randn((3, 9, 16) if batch_first else (9, 3, 16))
+    padding = torch.arange(9) >= torch.tensor([[9], [4], [6]]) if "padding" in masks else None
+    future = torch.ones(9, 9).triu(1).bool() if "future" in masks else None
+
+    @torch.set_grad_enabled(training)
+    def call():
+        out = model(x, future, padding)
+        return with_gradients(out, list(model.parameters())) if training else out
+
+    assert_served(call, 4 if training else 2)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_program_follows_the_switch(backend):
+    def model(q, k, v):
+        return sdpa(q.sin(), k, v, is_causal=True).transpose(1, 2).flatten(2) + 1
+
+    torch.compiler.reset()
+    inputs, compiled = leaves(), torch.compile(model, fullgraph=True, backend=backend)
+    with compat.activate():
+        assert_close(*(with_gradients(f(*inputs), inputs) for f in (compiled, model)))
+    assert_served(lambda: with_gradients(compiled(*inputs), inputs), 2)
+
+
+def test_an_exported_program_holds_nothing_of_ours():
+    model, (x,) = nn.TransformerEncoderLayer(8, 2, 8).double().eval(), leaves((9, 2, 8))
+    with compat.activate():
+        program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    assert "scaled_dot_product_attention" in str(program.graph)
+    assert "causal_attention" not in str(program.graph)
+
+
+def test_blocks_nest_and_everything_is_restored():
+    def tables():
+        names = "_scaled_dot_product_attention_math", "_scaled_dot_product_flash_attention_for_cpu"
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in names]
+
+    before, inputs = tables(), leaves()
+    with pytest.raises(ZeroDivisionError), compat.activate() as outer:
+        with compat.activate() as inner:
+            sdpa(*inputs)
+        sdpa(*inputs)
+        assert registry.current_flash_attention_impl() == "causal_attention"
+        raise ZeroDivisionError
+    sdpa(*inputs)
+    compat.deactivate()
+    assert (outer.served, inner.served) == (2, 1)
+    assert registry.current_flash_attention_impl() is None
+    assert tables() == before
+
+
+def test_pytorchs_registry_switches_us_and_keeps_another_library():
+    class Other:
+        def remove(self):
+            pass
+
+    with kernel_calls() as plans:
+        registry.activate_flash_attention_impl("causal_attention")
+        sdpa(*leaves())
+        registry.register_flash_attention_impl("other", register_fn=Other)
+        registry.activate_flash_attention_impl("other")
+        sdpa(*leaves())
+    assert len(plans) == 1
+    assert_served(lambda: sdpa(*leaves()), 1)
+    assert registry.current_flash_attention_impl() == "other"
+    registry.restore_flash_attention_impl()
+
+
+def test_a_program_that_never_deactivates_starts_and_ends_in_silence():
+    code = "from causal_attention import compat; compat.activate()"
+    done = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("function", [sdpa, compat.scaled_dot_product_attention])
+def test_the_kernel_has_its_name_in_the_profiler(function):
+    inputs = leaves()
+    with compat.activate(), torch.profiler.profile() as profile:
+        with torch.no_grad():
+            function(*inputs)
+        function(*inputs).sum().backward()
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["causal_attention::kernel_forward"] == 2
+    assert counts["causal_attention::kernel_backward"] == 1
