@@ -41,10 +41,15 @@ def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) ->
     if name == "torch":
         return load_torch()
     if name == "jax":
-        from . import jax
-
-        return jax
+        return load_jax()
     return numpy
+
+
+def load_jax() -> Any:
+    """Also registers the foreign function."""
+    from . import jax
+
+    return jax
 
 
 def load_torch() -> Any:

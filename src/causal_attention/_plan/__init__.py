@@ -1,7 +1,7 @@
 """The one door to the kernel. Everything above calls `make_plan` and `run`, and nothing below."""
 
 from .._call import Gradients, Options, Placement, Plan, Source
-from .._frameworks import load_torch
+from .._frameworks import load_jax, load_torch
 from .._frameworks import of as framework_of
 from .plan import make_plan, read_inputs, seeded
 from .run import differentiate_part, reads_in_place, run, run_part, run_weights, to_rank
@@ -14,6 +14,7 @@ __all__ = [
     "Source",
     "differentiate_part",
     "framework_of",
+    "load_jax",
     "load_torch",
     "make_plan",
     "read_inputs",
