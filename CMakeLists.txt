@@ -46,3 +46,8 @@ else()
     add_kernel(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
   endif()
 endif()
+
+# JAX's way in. It holds no kernel, so one build serves every instruction set.
+nanobind_add_module(_xla csrc/bindings/xla.cpp)
+target_compile_options(_xla PRIVATE -Wall -Wextra)
+install(TARGETS _xla LIBRARY DESTINATION causal_attention)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,7 +95,7 @@ def test_what_is_unsupported_raises():
         jax.grad(lambda alibi: attention(q, k, v, alibi=alibi).sum())(jnp.zeros(2))
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda q: attention(q, k, v), (q,), (q,))
-    with pytest.raises(ValueError, match="JVP"):
+    with pytest.raises(ValueError, match="cannot be differentiated"):
         jax.grad(lambda q: jax.grad(lambda q: attention(q, k, v).sum())(q).sum())(q)
     with pytest.raises(TypeError, match="softcap is traced"):
         jax.jit(lambda softcap: attention(q, k, v, softcap=softcap))(1.0)
@@ -227,3 +230,35 @@ def test_ctrl_c_in_an_eager_call():
         print("stopped")
     """
     assert python_output(source) == "stopped"
+
+
+def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
+    def gradient(q, valid):
+        return jax.grad(lambda q: attention(q, q, q, mask=causal(valid=valid)).sum())(q)
+
+    q, valid = np.random.default_rng(0).random((2, 9, 4), np.float32), np.arange(9) != 2
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("causal_attention")]
+    exported = jax.export.export(jax.jit(gradient), disabled_checks=allowed)(q, valid | True)
+    (tmp_path / "program").write_bytes(exported.serialize())
+    np.savez(tmp_path / "case", q=q, valid=valid, expected=gradient(q, valid))
+    code = """if True:
+        import jax, numpy as np, causal_attention.compat
+        program, case = jax.export.deserialize(open("program", "rb").read()), np.load("case.npz")
+        np.testing.assert_array_equal(program.call(case["q"], case["valid"]), case["expected"])
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_the_persistent_cache_serves_a_second_process(tmp_path):
+    code = """if True:
+        import jax, causal_attention as ca
+        jax.config.update("jax_compilation_cache_dir", "cache")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        q, events = jax.numpy.ones((5, 4)), []
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+        out = jax.jit(lambda q: ca.attention(q, q, q).sum())(q)
+        print(out, "/jax/compilation_cache/cache_hits" in events)
+    """
+    for expected in ("20.0 False\n", "20.0 True\n"):
+        found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        assert found == expected

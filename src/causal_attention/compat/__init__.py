@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from .._plan import load_torch
+from .._plan import load_jax, load_torch
 from ._jax import dot_product_attention, flax_attention
 
 __all__ = ["dot_product_attention", "flax_attention"]
@@ -20,6 +20,9 @@ _FOR_TORCH = [
     "flash_attn_with_kvcache",
     "scaled_dot_product_attention",
 ]
+
+if sys.modules.get("jax"):
+    load_jax()  # an exported program calls the kernel by name
 
 if TYPE_CHECKING or sys.modules.get("torch") or importlib.util.find_spec("torch"):
     from ._activation import activate as activate

@@ -1,21 +1,20 @@
-"""JAX arrays: the CPU kernel as a callback that works in XLA's own buffers."""
+"""JAX arrays: the CPU kernel as a foreign function that works in XLA's own buffers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.experimental.buffer_callback import buffer_callback
 
-from .. import _masks
-from .._arrays import FLOAT_BITS, Array, check_finite, holds_integers, is_traced, type_name
-from .._backends import cpu
-from .._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, Source
-from .._threads import get_num_threads
-from . import numpy
+from ... import _masks
+from ..._arrays import FLOAT_BITS, Array, check_finite, holds_integers, is_traced, type_name
+from ..._backends import cpu
+from ..._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, Source
+from ..._threads import get_num_threads
+from .. import numpy
+from .ffi import Arrays, on_host
 
 xp = jnp
 
@@ -71,7 +70,9 @@ def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
     try:
         return call(_varying_alike(operands))
     except jax.errors.JaxRuntimeError as error:
-        if "KeyboardInterrupt" in str(error):  # XLA keeps only the text of a callback's error
+        if "KeyboardInterrupt" in str(
+            error
+        ):  # XLA keeps only the text of a foreign function's error
             raise KeyboardInterrupt from None
         raise
 
@@ -87,7 +88,7 @@ def _flatten(plan: Plan, q: Array, source: Source) -> _Operands:
         elif named[name] is not None:
             integers[name] = np.array(named[name], np.int64, order="C")[..., None].view(np.uint8)
     if len(arrays) == len(ARRAY_OPTIONS):
-        plan.bounds()  # raises here, not as an XLA error from inside the callback
+        plan.bounds()  # raises here, not as an XLA error from inside the call
     if is_traced(options.scale):
         arrays["scale"], named["scale"] = options.scale, 0
     numbers = np.array([tuple(named[name] for name in _NUMBERS.names or ())], _NUMBERS)
@@ -95,16 +96,41 @@ def _flatten(plan: Plan, q: Array, source: Source) -> _Operands:
     return _Operands(q, source.k, source.v, arrays, integers, numbers.view(np.uint8), seed)
 
 
-def _unflatten(weights_only: bool, operands: _Operands) -> tuple[Plan, Array, Source]:
-    q, k, v, arrays, integers, numbers, words = operands
-    named: dict[str, Any] = dict.fromkeys(_masks.ARRAYS)
-    named.update(zip(_NUMBERS.names or (), numbers.view(_NUMBERS).item(), strict=True))
-    named |= arrays | {name: x.view(np.int64)[..., 0] for name, x in integers.items()}
+def _by_name(operands: _Operands) -> Arrays:
+    q, k, v, arrays, integers, numbers, seed = operands
+    as_bytes = {f"{name} as bytes": x for name, x in integers.items()}
+    return {"q": q, "k": k, "v": v, "numbers": numbers, "seed": seed, **arrays, **as_bytes}
+
+
+def _unflatten(given: Arrays, weights_only: bool, fields: list[str]) -> tuple[Plan, Array, Source]:
+    if tuple(fields) != _NUMBERS.names:
+        raise ValueError("this program is from another release of causal-attention; export it anew")
+    named: dict[str, Any] = dict.fromkeys((*_masks.ARRAYS, *ARRAY_OPTIONS))
+    named.update(zip(fields, given["numbers"].view(_NUMBERS).item(), strict=True))
+    for name, x in given.items():
+        plain = name.removesuffix(" as bytes")
+        named[plain] = x if plain == name else x.view(np.int64)[..., 0]
     named["scale"] = check_finite(named["scale"], "scale")
+    words = given.get("seed")
     named["seed"] = None if words is None else int(words[0]) + (int(words[1]) << 32)
     named["mask"] = _masks.from_operands(named)
     options = Options(*(named[name] for name in Options._fields))
+    q, k, v = (given[name] for name in "qkv")
     return Plan(options, q.shape[2], k.shape[2], 4, weights_only), q, Source(k, v)
+
+
+@on_host
+def forward(results: Arrays, given: Arrays, **constants: Any) -> None:
+    cpu.forward(*_unflatten(given, **constants), tuple(results.values()), get_num_threads())
+
+
+@on_host
+def backward(results: Arrays, given: Arrays, **constants: Any) -> None:
+    if "bias" in results:
+        results["bias"].fill(0)
+    saved, incoming = (given["out"], given["stats"]), (given["grad_out"], given["grad_lse"])
+    call = _unflatten(given, **constants)
+    cpu.backward(*call, saved, incoming, Gradients(**results), get_num_threads())
 
 
 def _varying_alike(tree: Any, like: Any = None) -> Any:
@@ -132,15 +158,9 @@ def _seed_words(seed: Any) -> Array:
     return jnp.stack([seed, high]).astype(jnp.uint32)
 
 
-def _call_on_host(work: Callable[..., None], results: Any, *operands: Any) -> Any:
-    """Runs `work(results, *operands)` on NumPy views of XLA's buffers."""
-    if jax.default_backend() != "cpu":
-        raise ValueError(f"JAX runs on {jax.default_backend()}; expected the CPU for JAX arrays")
-
-    def callback(_: Any, *buffers: Any) -> None:
-        work(*jax.tree.map(np.asarray, buffers))
-
-    found = buffer_callback(callback, results, vmap_method="sequential")(*operands)
+def _call(work: Any, weights_only: bool, results: Arrays, operands: _Operands, **more: Any) -> Any:
+    given = _by_name(operands) | _varying_alike(more, like=operands)
+    found = work(results, given, weights_only=weights_only, fields=_NUMBERS.names)
     return _varying_alike(found, like=operands)
 
 
@@ -149,13 +169,12 @@ def _sums(shape: tuple[int, ...], q: Array) -> Any:
 
 
 def _forward(weights_only: bool, operands: _Operands) -> Any:
-    def work(results: Any, operands: _Operands) -> None:
-        cpu.forward(*_unflatten(weights_only, operands), results, get_num_threads())
-
     q, rows = operands.q, operands.q.shape[:3]
     width = operands.k.shape[2] if weights_only else operands.v.shape[3]
-    results = jax.ShapeDtypeStruct((*rows, width), q.dtype), _sums(rows, q), _sums((*rows, 2), q)
-    return _call_on_host(work, results, operands)
+    out = jax.ShapeDtypeStruct((*rows, width), q.dtype)
+    results = {"out": out, "lse": _sums(rows, q), "stats": _sums((*rows, 2), q)}
+    found = _call(forward, weights_only, results, operands)
+    return tuple(found[name] for name in results)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -174,12 +193,6 @@ def _attend_and_save(weights_only: bool, primals: _Operands) -> Any:
 
 
 def _backward(weights_only: bool, residuals: Any, incoming: Any) -> Any:
-    def work(gradients: Gradients, operands: _Operands, saved: Any, incoming: Any) -> None:
-        if gradients.bias is not None:
-            gradients.bias.fill(0)
-        call = _unflatten(weights_only, operands)
-        cpu.backward(*call, saved, incoming, gradients, get_num_threads())
-
     operands, saved, learned = residuals
     q, k, v, arrays, *_ = operands
     sinks, bias = arrays["sinks"], arrays["bias"]
@@ -193,7 +206,8 @@ def _backward(weights_only: bool, residuals: Any, incoming: Any) -> Any:
         None if sinks is None else _sums(q.shape[:3], q),
         _sums(bias.shape, q) if "bias" in learned else None,
     )
-    found = _call_on_host(work, results, operands, saved, _varying_alike(incoming, like=operands))
+    more = dict(zip(("out", "stats", "grad_out", "grad_lse"), (*saved, *incoming), strict=True))
+    found = Gradients(**_call(backward, weights_only, results._asdict(), operands, **more))
     for_arrays = dict.fromkeys(arrays)
     if sinks is not None:
         for_arrays["sinks"] = found.sinks.sum((0, 2)).astype(sinks.dtype)
@@ -209,5 +223,5 @@ def _backward(weights_only: bool, residuals: Any, incoming: Any) -> Any:
 
 _attend.defvjp(_attend_and_save, _backward, symbolic_zeros=True)
 
-# Without this, every eager call would compile its own callback.
+# Without this, every eager call would compile its own program.
 _compiled = jax.jit(_attend, static_argnums=0)
