@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .bounds import Bounds
+from .bounds import Bounds, as_arrays
 from .mask import Mask, build_mask, lower, with_values
 from .pattern import Pattern
 
@@ -84,6 +84,16 @@ def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
         expiry=None if expiry is None else local(expiry[:, keys], queries),
     )
     return Mask(pattern)
+
+
+def sees(bounds: Bounds, queries: int, row: Any, query: Any, key: Any) -> np.ndarray:
+    """Whether each of some queries sees its key, from arrays of indices that broadcast."""
+    start, stop, _, kept, expiry = as_arrays(bounds, queries)
+    start, stop = (bound[row % len(bound), query] for bound in (start, stop))
+    visible = ((start <= key) | (key < kept)) & (key < stop)
+    return np.asarray(
+        visible if expiry is None else visible & (query < expiry[row % len(expiry), key])
+    )
 
 
 def fingerprint(mask: Mask) -> str:

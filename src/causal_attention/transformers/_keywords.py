@@ -1,9 +1,16 @@
-"""Decides about the keywords that a layer passes on and that we do not implement."""
+"""Decides about the keywords that a layer passes on and that we do not act on."""
 
 import inspect
 import sys
 import warnings
+import weakref
 from typing import Any
+
+from torch import Tensor
+
+from .._masks import sees
+from .._plan import Plan
+from .._torch_internals import is_watched
 
 # Models hand every keyword of `forward` down to each layer. These mean nothing there.
 HARMLESS = frozenset(
@@ -53,3 +60,28 @@ def _eager_parameters(module_name: str) -> frozenset[str]:
     """A model's own eager function names every keyword that matters to it."""
     eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
     return frozenset(inspect.signature(eager).parameters if eager else ())
+
+
+_warned_of: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+def warn_if_documents_mix(positions: Any, plan: Plan) -> None:
+    """`position_ids` that start again mark packed documents, which transformers may not heed."""
+    if type(positions) is not Tensor or is_watched() or plan.options.bias is not None:
+        return
+    if positions.ndim != 2 or not 1 < plan.queries == positions.shape[1] <= plan.keys:
+        return
+    restarts = (positions[:, 1:] < positions[:, :-1]) & (positions[:, 1:] == positions[:, :1])
+    if positions.is_meta or id(positions) in _warned_of or not restarts.any():
+        return
+    row, last = restarts.nonzero().cpu().numpy().T
+    # Padding has made-up positions, and is hidden.
+    both = (sees(plan.bounds(), plan.queries, row, last + 1, key) for key in (last, last + 1))
+    if (next(both) & next(both)).any():
+        _warned_of[id(positions)] = positions  # every layer is given the same tensor
+        warnings.warn(
+            "position_ids start again within a row, but attention will cross from one document "
+            "to the next. To keep them apart, pass use_cache=False and no attention_mask, or use "
+            "DataCollatorWithFlattening(return_flash_attn_kwargs=True)",
+            stacklevel=1,
+        )

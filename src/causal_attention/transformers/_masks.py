@@ -9,7 +9,7 @@ from transformers import masking_utils
 
 from .._masks import EVERY_KEY, Mask, causal, with_padding
 from .._masks.tensors import split_dense
-from .._torch_internals import compiles_one_graph, is_watched
+from .._torch_internals import compiles_one_graph, exports_to_onnx, is_watched
 from . import _rules as rules
 from ._model_mask import ModelMask
 
@@ -61,7 +61,9 @@ def make_mask(
         return ModelMask(mask, shape, dtype, device)
 
     positions = torch.arange(q_length, device=device) + q_offset
-    interval = rules.interval(mask_function, positions.expand(batch_size, -1))
+    positions = positions.expand(batch_size, -1)
+    # ONNX has no running maximum, and its attention is dense in any case.
+    interval = None if exports_to_onnx() else rules.interval(mask_function, positions)
     if interval is not None:
         start, stop = ((bound - kv_offset).clamp(0, kv_length) for bound in interval)
         mask = with_padding(Mask.from_bounds(start, stop), valid)
