@@ -18,7 +18,7 @@ from .._masks import (
 from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched
-from ._keywords import HARMLESS, check_unimplemented
+from ._keywords import HARMLESS, check_unimplemented, warn_if_documents_mix
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
@@ -72,6 +72,7 @@ def attention_forward(
         plan = make_plan(q, k, v, Options(mask, scaling, softcap, None, s_aux, bias, dropout))
         if form:
             attention_mask.planned = form, plan  # type: ignore[union-attr]
+        warn_if_documents_mix(keywords.get("position_ids"), plan)
 
     if output_attentions or _records_weights():
         out, weights = _with_weights(seeded(plan, q), q, k, v)
