@@ -1,5 +1,6 @@
-"""flash-attn's three functions against its documented behaviour, written out densely."""
+"""flash-attn's functions against its documented behaviour, written out densely."""
 
+import contextlib
 import inspect
 from itertools import pairwise
 
@@ -8,7 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
+from causal_attention import compat
 from causal_attention.compat import (
     _flash_cache,
     flash_attn_func,
@@ -71,14 +74,66 @@ def test_arguments_are_in_flash_attns_order():
         flash_attn_varlen_func: (
             f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {shared} block_table"
         ),
+        compat.flash_attn_qkvpacked_func: f"qkv {shared}",
+        compat.flash_attn_kvpacked_func: f"q kv {shared}",
+        compat.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {shared}",
+        compat.flash_attn_varlen_kvpacked_func: (
+            f"q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {shared}"
+        ),
         flash_attn_with_kvcache: (
             "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx "
             "cache_leftpad block_table softmax_scale causal window_size softcap "
             "rotary_interleaved alibi_slopes num_splits return_softmax_lse"
         ),
     }
+    defaults = dict.fromkeys(("causal", "deterministic", "return_attn_probs"), False)
+    defaults |= {"dropout_p": 0, "softcap": 0, "window_size": (-1, -1), "num_splits": 0}
+    defaults |= {"rotary_interleaved": True, "return_softmax_lse": False}
     for function, names in expected.items():
-        assert list(inspect.signature(function).parameters) == names.split()
+        parameters = inspect.signature(function).parameters
+        assert list(parameters) == names.split()
+        assert all(x.default in (x.empty, defaults.get(name)) for name, x in parameters.items())
+
+
+@settings(max_examples=20)
+@given(options)
+def test_stacked_tensors_and_a_window_in_a_tensor(options):
+    qkv, edges = randn(2, 5, 3, HEADS, DIM).requires_grad_(), edges_of([5, 5])
+    expected = flash_attn_func(*qkv.unbind(2), **options)
+    options, packed = (
+        options | {"window_size": torch.tensor(options["window_size"])},
+        qkv.flatten(0, 1),
+    )
+    for out in (
+        compat.flash_attn_qkvpacked_func(qkv, **options),
+        compat.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], **options),
+        compat.flash_attn_varlen_qkvpacked_func(packed, edges, 5, **options),
+        compat.flash_attn_varlen_kvpacked_func(
+            packed[:, 0], packed[:, 1:], edges, edges, 5, 5, **options
+        ),
+    ):
+        assert_close(out.view_as(expected), expected)
+        assert_close(
+            *(
+                torch.autograd.grad(x.square().sum(), qkv, retain_graph=True)
+                for x in (out, expected)
+            )
+        )
+    assert_close(flash_attn_with_kvcache(*qkv.unbind(2), **options), expected)
+    with pytest.raises(ValueError, match=r"kv has shape .* expected \(batch, tokens, 2, heads"):
+        compat.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)
+
+
+def test_a_compiled_step_writes_into_the_callers_caches():
+    torch.compiler.reset()
+    step = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    q, (k, v) = randn(2, 4, HEADS, DIM), randn(2, 2, 4, KV_HEADS, DIM)
+    caches = [torch.zeros(3, 6, KV_HEADS, DIM).double() for _ in range(2)]
+    outs = [step(q[:, [i]], *caches, k[:, [i]], v[:, [i]], cache_seqlens=i) for i in range(4)]
+    assert_close(torch.cat(outs, 1), flash_attn_func(q, k, v, causal=True))
+    assert_close([x[:2, :4] for x in caches], [k, v])
+    with pytest.raises(ValueError, match="reach 7"):
+        step(q[:, [0]], *caches, k[:, [0]], v[:, [0]], cache_seqlens=6)
 
 
 @settings(max_examples=120)
@@ -105,8 +160,9 @@ def test_equal_rows(queries, keys, options, axes):
     slope_axes,
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
-def test_packed_sequences(lengths, options, axes, paged, training):
+def test_packed_sequences(lengths, options, axes, paged, training, watched):
     torch.manual_seed(0)
     batch = len(lengths)
     cu_q, cu_k = (edges_of(side) for side in zip(*lengths, strict=True))
@@ -115,10 +171,11 @@ def test_packed_sequences(lengths, options, axes, paged, training):
     leaves = [x.requires_grad_(training) for x in (q, k, v)]
     table = torch.randperm(4 * batch).view(batch, 4).int() if paged else None
     slopes, by_row = make_slopes(axes, batch)
-    out, lse, _ = flash_attn_varlen_func(
-        q, k, v, cu_q, cu_k, 9, 12, alibi_slopes=slopes, return_attn_probs=True, block_table=table,
-        **options,
-    )  # fmt: skip
+    given = options | {"window_size": torch.tensor(options["window_size"]), "block_table": table}
+    with FlopCounterMode(display=False) if watched else contextlib.nullcontext():
+        out, lse, _ = flash_attn_varlen_func(
+            q, k, v, cu_q, cu_k, 9, 12, alibi_slopes=slopes, return_attn_probs=True, **given
+        )
 
     rows = []
     for row, (first, end) in enumerate(pairwise(cu_k)):
@@ -176,7 +233,7 @@ def test_cache(data, options, axes, layout):
     pads = data.draw(st.none() | st.tuples(*(st.integers(0, length) for length in held)))
     interleaved = data.draw(st.sampled_from([None, False, True])) if added else None
     shape, table = {
-        "rows": ((2, 12), torch.tensor([[0], [1]])),
+        "rows": ((3, 12), torch.tensor([[0], [1]])),
         "indexed": ((4, 12), torch.tensor([[3], [1]])),
         "paged": ((9, 3), torch.randperm(9)[:8].view(2, 4)),
     }[layout]

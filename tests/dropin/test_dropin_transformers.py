@@ -395,3 +395,49 @@ def test_real_models_generate_the_same_tokens_as_eager(name):
         expected = model.generate(**options)
     assert not plans
     assert all(torch.equal(result, expected) for result in results)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_gemma4_prefills_images_without_a_dense_mask(cache):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    text = {"vocab_size": 64, "vocab_size_per_layer_input": 64, "sliding_window": 5}
+    config = transformers.Gemma4Config(
+        text_config={**sizes, **text, "use_bidirectional_attention": "vision"},
+        vision_config={**sizes, "patch_size": 2, "pooling_kernel_size": 2},
+        image_token_id=1,
+    )
+    ours, eager = twins(config, transformers.AutoModelForImageTextToText)
+    ids = tokens(2, 14)
+    ids[0, 2:6] = ids[1, 8:12] = 1
+    places = torch.tensor([[i % 4, i // 4] for i in range(16)] + [[-1, -1]] * 4)
+    inputs = {
+        "attention_mask": (torch.arange(14) >= torch.tensor([[0], [3]])).long(),
+        "mm_token_type_ids": (ids == 1).long(),
+        "pixel_values": torch.rand(2, 20, 12),
+        "image_position_ids": places.expand(2, -1, -1),
+        "max_new_tokens": 3,
+        "cache_implementation": cache,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    with kernel_calls() as plans, runs_without_dense_masks():
+        actual = ours.generate(ids, **inputs).logits
+    assert plans[2].options.mask.to_dense(14, plans[2].keys)[0, 2, 5]
+    assert_close(actual, eager.generate(ids, **inputs).logits)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+def test_packed_documents_that_would_mix_get_one_warning(family, recwarn):
+    model, _ = twins(tiny_config(family))
+    documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 10, 11]}]
+    collate = transformers.DataCollatorWithFlattening
+    model(**collate()(documents), use_cache=False)
+    model(**collate(return_flash_attn_kwargs=True)(documents))
+    valid = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
+    for filler in (0, 1):
+        positions = (valid.cumsum(1) - 1).masked_fill(valid == 0, filler)
+        model(tokens(2, 5), attention_mask=valid, position_ids=positions)
+    assert not recwarn.list
+    model(**collate()(documents))
+    assert ["from one document to the next" in str(x.message) for x in recwarn] == [True]

@@ -70,6 +70,18 @@ ENTRY_POINTS = {
     "flash, packed": lambda q, k, v, valid, documents, n: compat.flash_attn_varlen_func(
         *(x[0] for x in rows(q, k, v)), edges(n), edges(n), TOKENS, TOKENS, causal=True
     ),
+    "flash, a window in a tensor": lambda q, k, v, valid, documents, n: compat.flash_attn_func(
+        *rows(q[:, :, 2:], k, v),
+        window_size=torch.stack([n, 2 * n - 3]),
+        alibi_slopes=k[0, :, 0, 0],
+    ),
+    "flash, stacked": lambda q, k, v, valid, documents, n: compat.flash_attn_varlen_qkvpacked_func(
+        torch.stack(rows(q, k, v), 2)[0],
+        edges(n),
+        TOKENS,
+        window_size=(n, 1),
+        alibi_slopes=k[:, :, 0, 0],
+    ),
     "transformers": lambda q, k, v, valid, *_: layer(
         q, k, v, make_mask(2, TOKENS, TOKENS, attention_mask=valid)
     )[0],
@@ -77,13 +89,42 @@ ENTRY_POINTS = {
         q[:1], k[:1], v[:1], None, cu_seq_lens_q=edges(n), cu_seq_lens_k=edges(n)
     )[0],
 }
-# These hold state, or must read their lengths. They may refuse, but only by name.
+
+
+def appended(q, k, v, valid, documents, n):
+    q, k, v = rows(q, k, v)
+    caches, angles = torch.stack([k, v]), k[0, :, 0, :2]
+    out, lse = compat.flash_attn_with_kvcache(
+        q[:, :2], caches[0], caches[1], v[:, :2], k[:, :2], angles.cos(), angles.sin(), n,
+        block_table=(torch.arange(2)[:, None] + n) % 2, window_size=(n, 0), return_softmax_lse=True,
+    )  # fmt: skip
+    return torch.cat([x.flatten() for x in (out, lse, caches)])
+
+
+def packed_pages(q, k, v, valid, documents, n):
+    q, k, v = rows(q, k, v)
+    table = (torch.arange(4).view(2, 2) + n) % 4
+    pools = (x.reshape(4, 3, 2, 8) for x in (k, v))
+    return compat.flash_attn_varlen_func(
+        q[0], *pools, edges(n), edges(n + 2), TOKENS, TOKENS, causal=True, block_table=table
+    )
+
+
+# These read their lengths on the host, inside an operator.
+INFERENCE = {
+    "flash, cached": lambda q, k, v, valid, documents, n: compat.flash_attn_with_kvcache(
+        *rows(q[:1], k, v), cache_seqlens=n
+    ),
+    "flash, cached, fixed length": lambda q, k, v, *_: compat.flash_attn_with_kvcache(
+        *rows(q, k, v), cache_seqlens=4, causal=True
+    ),
+    "flash, appending": appended,
+    "flash, packed pages": packed_pages,
+}
+# These hold state. They may refuse, but only by name.
 STATEFUL = {
     "KVCache": lambda q, k, v, *_: ca.KVCache().attend(q, k, v),
     "PagedKVCache": paged,
-    "flash, cached": lambda q, k, v, valid, documents, n: compat.flash_attn_with_kvcache(
-        *rows(q, k, v), cache_seqlens=n
-    ),
     "ring": lambda q, k, v, valid, *_: ring_attention(q, k, v, mask=ca.causal(valid=valid)),
 }
 
@@ -170,6 +211,32 @@ def test_a_traced_backward_pass_follows_them_too(name, tracer):
     torch.testing.assert_close(replay(*arguments(1)), function(*arguments(1)))
 
 
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("name", INFERENCE)
+def test_a_replay_follows_new_lengths_and_pages(name, tracer):
+    replay = TRACERS[tracer](INFERENCE[name], arguments(0))
+    assert_equal(replay(*arguments(1)), INFERENCE[name](*arguments(1)))
+
+
+@pytest.mark.parametrize("tracer", ["make_fx, symbolic", "compile"])
+def test_traced_pages_take_gradients(tracer):
+    function = with_gradients(packed_pages)
+    if tracer == "compile":
+        replay = with_gradients(compiled(packed_pages, arguments(0)))
+    else:
+        replay = TRACERS[tracer](function, arguments(0))
+    torch.testing.assert_close(replay(*arguments(1)), function(*arguments(1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", INFERENCE)
+def test_inductor_takes_the_calls_that_read_lengths(name):
+    function = torch.compile(INFERENCE[name], fullgraph=True)
+    for variant in range(2):
+        given = arguments(variant)
+        torch.testing.assert_close(function(*given), INFERENCE[name](*given))
+
+
 @pytest.mark.parametrize("tracer", [x for x in TRACERS if x != "a dispatch mode"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_what_cannot_be_traced_is_refused(name, tracer):
@@ -199,10 +266,10 @@ def test_fake_tensors_give_a_fake_result(name):
     )
 
 
-@pytest.mark.parametrize("name", ENTRY_POINTS | STATEFUL)
+@pytest.mark.parametrize("name", ENTRY_POINTS | INFERENCE | STATEFUL)
 def test_symbolic_trace_is_refused(name):
     with pytest.raises((TypeError, torch.fx.proxy.TraceError)):
-        torch.fx.symbolic_trace(Wrapped((ENTRY_POINTS | STATEFUL)[name]))
+        torch.fx.symbolic_trace(Wrapped((ENTRY_POINTS | INFERENCE | STATEFUL)[name]))
 
 
 @pytest.mark.parametrize("tracer", ["make_fx, symbolic", "jit.trace"])

@@ -1,11 +1,13 @@
 """Decides about the keywords that a layer passes on and that we do not act on."""
 
+import functools
 import inspect
 import sys
 import warnings
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._masks import sees
@@ -60,6 +62,28 @@ def _eager_parameters(module_name: str) -> frozenset[str]:
     """A model's own eager function names every keyword that matters to it."""
     eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
     return frozenset(inspect.signature(eager).parameters if eager else ())
+
+
+def says_causal(module: Any) -> bool:
+    """The module's `is_causal`, where it can be trusted.
+
+    Eager attention never reads it, so a model that runs on nothing else may have it wrong.
+    """
+    return bool(getattr(module, "is_causal", False)) and _heeds_flags(type(module).__module__)
+
+
+@torch.compiler.assume_constant_result
+def _heeds_flags(module_name: str) -> bool:
+    return not (module_name.startswith("transformers.models.") and _is_eager_only(module_name))
+
+
+@functools.cache
+def _is_eager_only(module_name: str) -> bool:
+    return not any(
+        getattr(x, "_supports_sdpa", False) or getattr(x, "_supports_flash_attn", False)
+        for x in vars(sys.modules[module_name]).values()
+        if isinstance(x, type)
+    )
 
 
 _warned_of: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()

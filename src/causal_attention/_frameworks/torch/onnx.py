@@ -10,8 +10,6 @@ from .devices import sum_type
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     options, given, wide = plan.options, q.dtype, sum_type(q)
-    if options.dropout:
-        raise ValueError(f"dropout is {options.dropout}; expected 0 in a model exported to ONNX")
     visible, ahead = (x[:, None] for x in dense_in_graph(options.mask, q, k))
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
@@ -30,6 +28,8 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
     sees_nothing = scores.amax(-1, keepdim=True) == -torch.inf
     weights = scores.softmax(-1).masked_fill(sees_nothing, 0)
     weights = weights if options.sinks is None else weights[..., :-1]
+    if options.dropout:
+        weights = torch.nn.functional.dropout(weights, options.dropout)
     out = weights if plan.weights_only else _by_group(weights, v)
     return out.to(given), scores.logsumexp(-1).masked_fill(sees_nothing[..., 0], -torch.inf)
 

@@ -1,0 +1,43 @@
+"""No architecture of the installed transformers gives other numbers than eager attention."""
+
+from collections import defaultdict
+
+import pytest
+from dropin_architectures import MATCHES, REFUSED, UNUSED, WRONG, model_classes, verdict
+from support import ROOT
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads(monkeypatch):
+    """A few default configs name a backbone on the hub."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("BridgeTowerModel", MATCHES),  # it calls a layer causal that is not, and passes no mask
+        ("BloomModel", UNUSED),
+        ("GPTNeoModel", REFUSED),
+    ],
+)
+def test_each_outcome(name, expected):
+    assert verdict(name)[0] == expected
+
+
+def test_a_wrong_kernel_would_be_noticed(monkeypatch):
+    monkeypatch.setattr("causal_attention.transformers._masks._valid_keys", lambda *_: None)
+    assert verdict("BertModel")[0] == WRONG
+
+
+@pytest.mark.slow
+def test_every_architecture():
+    found = defaultdict(dict)
+    for kind, name in model_classes().items():
+        outcome, why = verdict(name)
+        found[outcome][kind] = why
+    print({outcome: len(kinds) for outcome, kinds in found.items()}, list(found[REFUSED]))
+    assert found[WRONG] == {}
+    assert len(found[MATCHES]) >= 380  # or the models are no longer being built
+    page = (ROOT / "docs" / "migrating.md").read_text()
+    assert [kind for kind in found[REFUSED] if f"`{kind}`" not in page] == []

@@ -1,0 +1,47 @@
+"""Each example runs as a user would run it, and shows what it claims."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def lines_of(name):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py"]
+    return subprocess.check_output(command, text=True).splitlines()
+
+
+def numbers(line):
+    return [float(x) for x in re.findall(r"\d+\.\d+", line)]
+
+
+def test_gpt():
+    first, *_, last, served = lines_of("activate_gpt")
+    assert numbers(last)[0] < 0.7 * numbers(first)[0]
+    assert served == "served 20 calls"
+
+
+@pytest.mark.parametrize("name", ["activate_vision_transformer", "activate_whisper"])
+def test_each_of_four_encoder_layers_is_served(name):
+    assert re.search("served (4|8) calls$", lines_of(name)[-1])  # Whisper may encode twice
+
+
+def test_flax():
+    ours, theirs = map(numbers, lines_of("flax_model"))
+    assert ours[-1] < ours[0]
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
+def test_pipeline():
+    ours, eager = lines_of("checkpoint_pipeline")
+    assert ours == eager
+
+
+def test_trainer():
+    before, after = numbers(lines_of("checkpoint_trainer")[-1])
+    assert after < before - 0.3

@@ -1,0 +1,121 @@
+"""`torch.onnx.export` gives standard operators, which ONNX Runtime runs on new input."""
+
+import os
+
+import pytest
+import torch
+import transformers
+from dropin_models import assert_close, tiny_config, tokens, twins
+
+import causal_attention as ca
+from causal_attention import compat
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function, model=None):
+        super().__init__()
+        self.function, self.model = function, model
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(module, example, axes, path, **options):
+    import onnx
+    import onnxruntime
+
+    shapes = (tuple(dict.fromkeys(x, torch.export.Dim.DYNAMIC) for x in axes),)
+    names = [f"input_{index}" for index in range(len(example))]
+    options = options or {"dynamic_shapes": shapes}
+    torch.onnx.export(module.eval(), example, path, input_names=names, verbose=False, **options)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(*inputs):
+        given = {x.name: inputs[names.index(x.name)].numpy() for x in session.get_inputs()}
+        return [torch.tensor(x) for x in session.run(None, given)]
+
+    return run
+
+
+def every_option(q, k, v, valid, documents, n):
+    key = torch.arange(k.shape[2])
+    scores = {
+        "softcap": 2.0,
+        "alibi": q[:, :, 0, 0],
+        "sinks": q[0, :, 0, 1],
+        "bias": k[:, :1, :, 0][:, :, None],
+    }
+    masks = [
+        None,
+        ca.causal(valid=valid, documents=documents, offset=-n[0]),
+        ca.causal(window=3, keep_first=1, prefix=n),
+        ca.causal(chunk=3, valid=valid),
+        ca.bidirectional(window=(2, 1), documents=documents),
+        ca.Mask.from_bounds(n[0], key[2:], expiry=key % 5),
+    ]
+    edges = [torch.stack([n[0] * 0, n[0], n[0] + more]) for more in (2, 4)]
+    packed = [x[0].transpose(0, 1) for x in (q, k, v)]
+    return [
+        *(ca.attention(q, k, v, mask=mask) for mask in masks),
+        *ca.attention(q, k, v, mask=masks[1], return_lse=True),
+        *ca.attention(q, k, v, scale=0.3, return_lse=True, **scores),
+        ca.weights(q, k),
+        compat.scaled_dot_product_attention(q, k, v, valid[:, None, None], enable_gqa=True),
+        compat.flash_attn_varlen_func(*packed, *edges, 99, 99, causal=True, window_size=(2, 0)),
+    ]
+
+
+def arguments(batch, keys, padding):
+    torch.manual_seed(keys)
+    key, row = torch.arange(keys), torch.arange(batch)
+    return (
+        torch.randn(batch, 4, keys - 2, 8),
+        *torch.randn(2, batch, 2, keys, 8),
+        key >= row[:, None] * padding,
+        key // 3 % 2 * padding,
+        row + 1 + padding // 2,
+    )
+
+
+def test_every_option_follows_new_masks_and_lengths(tmp_path):
+    axes = [(0, 2)] * 3 + [(0, 1), (0,), (0,)]
+    run = exported(Wrapped(every_option), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
+    for given in (arguments(2, 7, 0), arguments(3, 12, 4)):
+        assert_close(run(*given), every_option(*given))
+
+
+def test_the_older_exporter(tmp_path):
+    def function(q, k, v, valid, *_):
+        return ca.attention(q, k, v, mask=ca.causal(valid=valid, window=4))
+
+    axes = {f"input_{index}": [0, 2 if index < 3 else 1] for index in range(4)}
+    options = {"dynamo": False, "dynamic_axes": axes}
+    run = exported(Wrapped(function), arguments(2, 7, 0), [], tmp_path / "model.onnx", **options)
+    assert_close(run(*arguments(3, 12, 4))[0], function(*arguments(3, 12, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("family", ["bert", "gemma2"])
+def test_a_model_follows_new_padding_and_lengths(family, masked, tmp_path):
+    ours, eager = twins(tiny_config(family, intermediate_size=32), transformers.AutoModel)
+
+    def function(ids, valid, model=ours):
+        return model(ids, valid if masked else None, use_cache=False).last_hidden_state
+
+    example = tokens(2, 8), torch.ones(2, 8, dtype=torch.long)
+    run = exported(Wrapped(function, ours), example, [(0, 1)] * 2, tmp_path / "model.onnx")
+    ids, valid = tokens(3, 13), torch.arange(13) >= torch.tensor([[0], [4], [1]])
+    assert_close(run(ids, valid.long())[0][valid], function(ids, valid.long(), eager)[valid])
+
+
+def test_dropout_is_the_runtimes_own(tmp_path):
+    module = Wrapped(lambda q: ca.attention(q, q, q, dropout=0.5))
+    (out,) = exported(module, (torch.ones(64, 1, 1),), [()], tmp_path / "model.onnx")(
+        torch.ones(64, 1, 1)
+    )
+    assert out.unique().tolist() == [0, 2]
