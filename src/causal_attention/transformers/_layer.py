@@ -18,7 +18,7 @@ from .._masks import (
 from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched
-from ._keywords import HARMLESS, check_unimplemented, warn_if_documents_mix
+from ._keywords import HARMLESS, check_unimplemented, says_causal, warn_if_documents_mix
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
@@ -62,7 +62,7 @@ def attention_forward(
     if form and (planned := attention_mask.planned) and planned[0] == form:  # type: ignore[union-attr]
         plan = planned[1]
     else:
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        is_causal = says_causal(module) if is_causal is None else is_causal
         shape = (*q.shape[:3], k.shape[2])
         mask, bias = _read_attention_mask(attention_mask, shape, q, is_causal, sliding_window)
         if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
