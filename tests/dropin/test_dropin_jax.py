@@ -135,7 +135,8 @@ def test_nnx_is_sown_the_weights():
         capturing = nnx.capture(layer, nnx.Intermediate)
         return jax.tree.leaves(capturing(Q[:, :, 0], decode=False, sow_weights=True))
 
-    assert len(found := run(flax_attention)) == 2
+    found = run(flax_attention)
+    assert len(found) == 2
     assert_close(found, run(nnx.dot_product_attention))
 
 
