@@ -85,20 +85,16 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def profiled(name: str) -> Callable[[_Function], _Function]:
-    """Shows a function's calls in `torch.profiler`. `record_function` costs microseconds."""
+def profiled(kernel: _Function, name: str) -> _Function:
+    """`kernel`, under `name` if a profiler runs. `record_function` would cost microseconds."""
+    if not _profiler_enabled():
+        return kernel
+    return cast(_Function, functools.partial(_call_named, name, kernel))
 
-    def decorate(function: _Function) -> _Function:
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if not _profiler_enabled():
-                return function(*arguments)
-            with torch._C._profiler._RecordFunctionFast(name):
-                return function(*arguments)
 
-        return cast(_Function, call)
-
-    return decorate
+def _call_named(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
+    with torch._C._profiler._RecordFunctionFast(name):
+        return kernel(*arguments)
 
 
 def ragged_axis(jagged: Any) -> int:

@@ -30,7 +30,6 @@ def empty_like_q(q: Tensor, width: int) -> Tensor:
     return q.new_empty(batch, heads, queries, width)
 
 
-@profiled("causal_attention::kernel_forward")
 def forward(
     plan: Plan, q: Tensor, source: Source, want_lse: bool, want_stats: bool
 ) -> tuple[Tensor, Any, Any]:
@@ -47,11 +46,11 @@ def forward(
 
         triton.forward(plan, q, source, results)
     else:
-        cpu.forward(plan, q, source, results, _thread_count(), _share)
+        kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
+        kernel(plan, q, source, results, _thread_count(), _share)
     return results
 
 
-@profiled("causal_attention::kernel_backward")
 def backward(
     plan: Plan,
     q: Tensor,
@@ -76,7 +75,8 @@ def backward(
 
         triton.backward(plan, q, source, saved, incoming, found)
     else:
-        cpu.backward(plan, q, source, saved, incoming, found, _thread_count(), _share)
+        kernel = profiled(cpu.backward, "causal_attention::kernel_backward")
+        kernel(plan, q, source, saved, incoming, found, _thread_count(), _share)
     return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
 
 
