@@ -63,12 +63,14 @@ def one_call(shape: tuple[int, ...], dtype: torch.dtype, use: str) -> Callable[[
     if use == "backward":
         out = sdpa(q, k, v)
         return lambda: torch.autograd.grad(out, (q, k, v), out, retain_graph=True)
+    if use == "three axes":  # PyTorch has no fused kernel for these
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     mask = torch.rand(batch, 1, queries, keys) < 0.9 if use == "masked" else None
     return lambda: sdpa(q, k, v, mask, is_causal=use == "causal")
 
 
 def calls() -> None:
-    uses = ("plain", "causal", "masked", "backward")
+    uses = ("plain", "causal", "masked", "three axes", "backward")
     for dtype in TYPES:
         rows, misses = [], 0
         for shape in SHAPES:

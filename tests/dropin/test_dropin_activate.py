@@ -1,9 +1,12 @@
 """Programs written on PyTorch's own attention, with `compat.activate()` and without."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 import threading
+import types
+import weakref
 
 import pytest
 import torch
@@ -260,6 +263,18 @@ def test_blocks_nest_and_everything_is_restored():
     assert (outer.served, inner.served) == (2, 1)
     assert registry.current_flash_attention_impl() is None
     assert tables() == before
+
+
+def test_a_kernel_outlives_deactivation_for_threads_that_are_entering_it():
+    with compat.activate():
+        alive = [weakref.ref(x) for x in gc.get_objects() if is_one_of_our_kernels(x)]
+    gc.collect()
+    assert alive
+    assert all(reference() for reference in alive)
+
+
+def is_one_of_our_kernels(x):
+    return type(x) is types.FunctionType and x.__qualname__ == "_either.<locals>.kernel"
 
 
 def test_pytorchs_registry_switches_us_and_keeps_another_library():

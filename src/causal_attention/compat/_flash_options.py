@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import check_finite, check_integer, holds_integers, is_operand
+from .._arrays import check_finite, check_integer, holds_integers, is_integer, is_operand
 from .._masks import Mask, bidirectional
 from .._plan import Options, framework_of
 
@@ -59,7 +59,7 @@ def window_as_tensor(window_size: Any) -> Tensor:
 
 def as_operand(value: Any, name: str) -> Tensor:
     """Integers as an int64 tensor, without reading them."""
-    if isinstance(value, (int, torch.SymInt)):
+    if is_integer(value):
         return torch.full((), value, dtype=torch.int64, device="cpu")
     tensor = value if isinstance(value, Tensor) else torch.as_tensor(value)
     if not holds_integers(tensor):

@@ -60,10 +60,11 @@ def flash_attn_varlen_func(
 
     query_edges, key_edges = (as_operand(x, name) for name, x in edges.items())
     table = None if block_table is None else as_operand(block_table, "block_table")
-    if table is None:  # a graph made with gradients on may later be asked for them
-        prefers_host = getattr(alibi_slopes, "ndim", 0) == 2 and not torch.is_grad_enabled()
+    # `jit.trace` checks its graph with gradients off, and must find the same one.
+    if torch.is_grad_enabled() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        prefers_host = table is not None and not any(x.requires_grad for x in (q, k, v))
     else:
-        prefers_host = not framework_of(q, k, v).needs_gradient(q, k, v)
+        prefers_host = table is not None or getattr(alibi_slopes, "ndim", 0) == 2
     if dropout_p or not prefers_host:
         return _attend_in_graph(q, k, v, query_edges, key_edges, table, given, return_attn_probs)
     out, lse = _host_operator(

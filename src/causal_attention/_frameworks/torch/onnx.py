@@ -28,8 +28,8 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
     sees_nothing = scores.amax(-1, keepdim=True) == -torch.inf
     weights = scores.softmax(-1).masked_fill(sees_nothing, 0)
     weights = weights if options.sinks is None else weights[..., :-1]
-    if options.dropout:
-        weights = torch.nn.functional.dropout(weights, options.dropout)
+    if options.dropout:  # ONNX Runtime would optimise a Dropout node away
+        weights = weights * (torch.rand_like(weights) >= options.dropout) / (1 - options.dropout)
     out = weights if plan.weights_only else _by_group(weights, v)
     return out.to(given), scores.logsumexp(-1).masked_fill(sees_nothing[..., 0], -torch.inf)
 

@@ -8,6 +8,7 @@ worth.py      which calls we serve faster
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,8 @@ _KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
 _lock = threading.RLock()
 _library: torch.library.Library | None = None
 _served = 0
+# Unregistering frees a kernel, even one in which another thread awaits the GIL. These hold it.
+_retired: deque[list[Any]] = deque(maxlen=256)
 
 
 class Activation:
@@ -86,6 +89,7 @@ class _Installed:
         global _library
         with _lock:
             if _library is not None:
+                _retired.append(_current_kernels())
                 unregister(_library)
             _library = None
 
@@ -95,12 +99,16 @@ def _install() -> _Installed:
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         if _library is None:
-            originals = [torch.library.get_kernel(name, key) for name, key, _ in _KERNELS]
+            originals = _current_kernels()
             _library = torch.library.Library("aten", "IMPL")
             for (name, key, ours), original in zip(_KERNELS, originals, strict=True):
                 kernel = _either(ours, original.call_boxed)
                 _library.impl(name, kernel, key, with_keyset=True, allow_override=True)
     return _Installed()
+
+
+def _current_kernels() -> list[Any]:
+    return [torch.library.get_kernel(name, key) for name, key, _ in _KERNELS]
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:

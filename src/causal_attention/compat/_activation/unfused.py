@@ -69,7 +69,7 @@ class _Weights(Tensor):
 
 class _AnyOrder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Any:
         out, stats = run_part(plan, q, Source(k, v))
         bias = plan.options.bias
         if not any(ctx.needs_input_grad):
