@@ -18,7 +18,7 @@ class Least(NamedTuple):
 
 
 # PyTorch's CPU kernel is at its best in float32, and widens the half types slowly.
-_WIDE = Least(2**25, 128, 2**24, 2048)
+_WIDE = Least(2**25, 160, 2**24, 2048)
 FORWARD = {
     torch.float64: _WIDE,
     torch.float32: _WIDE,
