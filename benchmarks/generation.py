@@ -1,4 +1,4 @@
-"""`generate` on a real model: the time for each token, and what a smaller cache costs in quality."""
+"""`generate` on a real model: the time for a token, and what a smaller cache costs in quality."""
 
 import copy
 import math

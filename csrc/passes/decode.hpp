@@ -8,7 +8,6 @@
 
 namespace attention {
 
-inline const bool getenv_pack = getenv("PACK");
 template <class T>
 class Decoder {
  public:
@@ -185,8 +184,7 @@ class Decoder {
     };
     const int columns = static_cast<int>(tensor.shape[3]);
     int done = 0;
-    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0 &&
-        !(getenv_pack && tensor.strides[2] % 2048 == 0)) {
+    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0) {
       with_element(tensor.type, [&]<class Element>(Element element) {
         if constexpr (sizeof(T) == 8 ? sizeof(Element) == 8 : sizeof(Element) <= 4) {
           done = count / Unit * Unit;

@@ -25,6 +25,11 @@ class RunPrefetch {
     apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRows / 2 * stride_;
     row_bytes_ = stored.shape[3] * size_of(stored.type) * heads;
     if (row_bytes_ == stride_ || stored.in_blocks()) row_bytes_ = stride_ = apart_;
+    if (is_quantised(stored.type)) {  // the scales come after all that `keep_up` is told of
+      __builtin_prefetch(first_row + stored.block_bytes - 2 * Stored::kBlockKeys);
+      __builtin_prefetch(first_row + stored.block_bytes - 1);
+      row_bytes_ = stride_ = apart_ -= Stored::kBlockKeys;
+    }
     row_end_ = first_row + row_bytes_;
   }
 

@@ -20,18 +20,31 @@ class KeyProduct {
         const char* column = keys.first + key * keys.stride + first * sizeof(Element);
         const T* query = queries + first * Count;
         const T* const end = query + std::min(kDimRun, keys.columns - first) * Count;
-        for (; query < end; query += kQuad<T> * Count, column += kQuad<T> * sizeof(Element)) {
-          ahead.keep_up<Element, kVectors * kLanes<T> * kQuad<T>>();
-          UNROLL for (int v = 0; v < kVectors; v += kTogether) {
-            const char* vector = column + v * kLanes<T> * keys.stride;
-            const T* fresh = opaque(query);  // or the broadcasts are kept, and the sums spilled
-            if constexpr (kInPairs) {
-              add_quad_in_pairs(sums[v], vector, keys.stride, fresh);
-            } else {
-              add_quad(sums + v, vector, keys.stride, fresh);
+        const auto add_columns = [&]<int Quads>(Fixed<Quads>) INLINE_LAMBDA {
+          for (; query + Quads * kQuad<T> * Count <= end;
+               query += Quads * kQuad<T> * Count, column += Quads * kQuad<T> * sizeof(Element)) {
+            UNROLL for (int v = 0; v < kVectors; v += kTogether) {
+              UNROLL for (int quad = 0; quad < Quads; ++quad) {
+                if ((v / kTogether * Quads + quad) % (kVectors / kTogether) == 0)
+                  ahead.keep_up<Element, kVectors * kLanes<T> * kQuad<T>>();
+                const char* vector =
+                    column + v * kLanes<T> * keys.stride + quad * kQuad<T> * sizeof(Element);
+                // Opaque, or the broadcasts are kept, and the sums spilled.
+                const T* fresh = opaque(query + quad * kQuad<T> * Count);
+                if constexpr (kInPairs) {
+                  add_quad_in_pairs(sums[v], vector, keys.stride, fresh);
+                } else {
+                  add_quad(sums + v, vector, keys.stride, fresh);
+                }
+              }
             }
           }
+        };
+        // Rows a page apart share a set of L1, which holds one vector's lines but not two's.
+        if constexpr (kTogether < kVectors) {
+          if (keys.stride % 4096 == 0) add_columns(Fixed<4>());
         }
+        add_columns(Fixed<1>());
         UNROLL for (int v = 0; v < kVectors; ++v) {
           if constexpr (kInPairs) part_pairs(sums[v]);
           UNROLL for (int row = 0; row < Count; ++row) {

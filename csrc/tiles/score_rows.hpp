@@ -74,27 +74,32 @@ class alignas(kCacheLine) ScoreRows {
     store(rescale, exp<T>(load(row_max) - new_max));
     store(row_max, new_max);
 
-    T sums[kLanes<T>] = {};
+    T batch_sums[kMostRows][kKeyTile / kBatch];
     for (int row = 0; row < rows_; ++row)
-      sums[row] = exp_and_sum(at(row, begin), at(row, end), row_max[row], ahead);
+      exp_in_batches(at(row, begin), at(row, end), row_max[row], batch_sums[row], ahead);
+    T sums[kLanes<T>] = {};
+    for (int row = 0; row < rows_; ++row) {  // apart from the loop above, so that the rows overlap
+      T sum = 0;
+      for (int i = 0; i < (end - begin) / kBatch; i += kLanes<T>) {
+        UNROLL for (int j = 0; j < kLanes<T>; ++j) sum += batch_sums[row][i + j];
+      }
+      sums[row] = sum;
+    }
     store(row_sum, fma(load(row_sum), load(rescale), load(sums)));
   }
 
  private:
   static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
 
-  static INLINE T exp_and_sum(T* scores, const T* end, T shift, RunPrefetch& ahead) {
-    T sum = 0;
-    for (; scores < end; scores += kKeysAtOnce) {
+  static INLINE void exp_in_batches(T* scores, const T* end, T shift, T* sums, RunPrefetch& ahead) {
+    for (; scores < end; scores += kKeysAtOnce, sums += kLanes<T>) {
       ahead.keep_up<T, 2 * kKeysAtOnce>();
       Batch<T> x;
       UNROLL for (int i = 0; i < kBatch; ++i) x[i] = load(scores + i * kLanes<T>);
       exp_in_place<T>(x, splat(shift));
       UNROLL for (int i = 0; i < kBatch; ++i) store(scores + i * kLanes<T>, x[i]);
-      const Vec<T> batches = pair_sums<T>(pair_sums<T>(x[0], x[1]), pair_sums<T>(x[2], x[3]));
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) sum += batches[i];
+      store(sums, pair_sums<T>(pair_sums<T>(x[0], x[1]), pair_sums<T>(x[2], x[3])));
     }
-    return sum;
   }
 
   T cells_[kMostRows * kStride];

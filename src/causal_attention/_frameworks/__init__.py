@@ -50,10 +50,15 @@ def named(name: str) -> Any:
     if name == "torch":
         return load_torch()
     if name == "jax":
-        from . import jax
-
-        return jax
+        return load_jax()
     return numpy
+
+
+def load_jax() -> Any:
+    """Also registers the foreign function."""
+    from . import jax
+
+    return jax
 
 
 def load_torch() -> Any:

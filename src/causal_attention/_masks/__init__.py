@@ -1,6 +1,7 @@
 """Masks. Only this folder knows what one holds; the rest of the package uses the names below.
 
 tensors.py      PyTorch's dense masks, as a `Mask`
+in_graph.py     a `Mask` as a dense tensor, by operators that a graph can hold
 derived.py      masks made from other masks
 mask.py         `Mask` and its makers
 bounds.py       the lowering to the one form that kernels know
@@ -15,11 +16,13 @@ from .derived import (
     goes_by_position,
     part_of,
     placed,
+    sees,
     window_of,
     with_padding,
     within_sequences,
     within_window,
 )
+from .in_graph import dense_in_graph
 from .mask import (
     EVERY_KEY,
     PLAIN_CAUSAL,
@@ -47,6 +50,7 @@ __all__ = [
     "bidirectional",
     "causal",
     "check_fit",
+    "dense_in_graph",
     "fingerprint",
     "from_operands",
     "goes_by_position",
@@ -54,6 +58,7 @@ __all__ = [
     "part_of",
     "placed",
     "read_edges",
+    "sees",
     "to_operands",
     "window_of",
     "with_padding",

@@ -19,7 +19,7 @@ from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched, outside_graph
 from ._cached import Cached, as_tensor, pair_of
-from ._keywords import HARMLESS, check_unimplemented
+from ._keywords import HARMLESS, check_unimplemented, says_causal, warn_if_documents_mix
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
@@ -81,7 +81,7 @@ def attention_forward(
     if form and (planned := attention_mask.planned) and planned[0] == form:  # type: ignore[union-attr]
         plan = planned[1]
     else:
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        is_causal = says_causal(module) if is_causal is None else is_causal
         shape = (*q.shape[:3], keys)
         mask, bias = _read_attention_mask(attention_mask, shape, q, is_causal, sliding_window)
         if pair is not None and pair.mask is not None:
@@ -93,6 +93,8 @@ def attention_forward(
         plan = make_plan(q, k, v, Options(mask, scaling, softcap, None, s_aux, bias, dropout), keys)
         if form:
             attention_mask.planned = form, plan  # type: ignore[union-attr]
+        if pair is None or pair.mask is None:
+            warn_if_documents_mix(keywords.get("position_ids"), plan)
 
     if wants_weights:
         out, weights = _with_weights(seeded(plan, q), q, k, v)

@@ -1,7 +1,6 @@
 """What travels through a model in place of a 4-D attention mask."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,17 +8,15 @@ from torch import Tensor
 
 from .._masks import Mask
 from .._plan import Plan
-from .._torch_internals import tree_map_only
+from ._stand_in import StandIn
 
 
-class ModelMask:
+class ModelMask(StandIn):
     """A `Mask` for every layer of one forward pass.
 
     It is not a tensor, because models that slice masks would misread a compact one. Code that
     does treat it as a tensor gets eager attention's additive mask, and a warning.
     """
-
-    ndim = 4
 
     def __init__(
         self,
@@ -52,12 +49,6 @@ class ModelMask:
         visible = torch.tensor(self.mask.to_dense(*self.shape[2:]), device=self.device)[:, None]
         return (visible if self.bias is None else visible & (self.bias == 0)).expand(self.shape)
 
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, axis: int | None = None) -> Any:
-        return torch.Size(self.shape) if axis is None else self.shape[axis]
-
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Bounds live on the host and have no type, so they go anywhere as they are."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
@@ -80,27 +71,3 @@ class ModelMask:
             )
             self._additive = hidden.masked_fill_(self.visible(), 0)
         return self._additive
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self._as_tensor(), name)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(cls, cls._as_tensor, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def _forward_to_tensor(operator: str) -> None:
-    def method(self: ModelMask, *operands: Any) -> Any:
-        return getattr(self._as_tensor(), operator)(*operands)
-
-    setattr(ModelMask, operator, method)
-
-
-# Python looks operators up on the class, past `__getattr__`.
-for _name in "getitem eq ne lt le gt ge neg add radd sub rsub mul rmul truediv".split():  # noqa: SIM905
-    _forward_to_tensor(f"__{_name}__")

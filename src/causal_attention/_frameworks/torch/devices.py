@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from ... import _threads
 from ..._backends import cpu
 from ..._call import Gradients, Plan, Source
+from ..._torch_internals import profiled
 
 BACKEND = os.environ.get("CAUSAL_ATTENTION_BACKEND", "").lower()
 if BACKEND not in ("", "triton"):
@@ -45,7 +46,8 @@ def forward(
 
         triton.forward(plan, q, source, results)
     else:
-        cpu.forward(plan, q, source, results, _thread_count(), _share)
+        kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
+        kernel(plan, q, source, results, _thread_count(), _share)
     return results
 
 
@@ -73,7 +75,8 @@ def backward(
 
         triton.backward(plan, q, source, saved, incoming, found)
     else:
-        cpu.backward(plan, q, source, saved, incoming, found, _thread_count(), _share)
+        kernel = profiled(cpu.backward, "causal_attention::kernel_backward")
+        kernel(plan, q, source, saved, incoming, found, _thread_count(), _share)
     return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
 
 
@@ -86,7 +89,8 @@ def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
         out = (
             q.new_empty(batch, heads, queries, width) if has_one_layout else empty_like_q(q, width)
         )
-        cpu.forward(plan, q, Source(k, v), (out, None, None), _thread_count(), _share)
+        kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
+        kernel(plan, q, Source(k, v), (out, None, None), _thread_count(), _share)
         return out
 
     return attend
