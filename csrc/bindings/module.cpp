@@ -113,12 +113,13 @@ void run_without_gil(int threads, Work work) {
 }
 
 void run_forward(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle source,
-                 nb::tuple results, int threads, nb::handle share) {
+                 nb::tuple results, int threads, nb::handle share, bool may_use_pairs) {
   Arrays arrays(share);
   Call call = read_call(arrays, plan, bounds, q, source);
   call.out = arrays.result(results[0]);
   call.lse = arrays.result(results[1]);
   call.stats = arrays.result(results[2]);
+  call.may_use_pairs = may_use_pairs;
   check_forward(call);
   run_without_gil(threads, [&](Team& team) { forward(call, team); });
 }

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ._api import attention, merge, weights
     from ._caches import KVCache, PagedKVCache
     from ._masks import Mask, bidirectional, causal
+    from ._precision import get_precision, set_precision
     from ._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -25,8 +26,10 @@ __all__ = [
     "bidirectional",
     "causal",
     "get_num_threads",
+    "get_precision",
     "merge",
     "set_num_threads",
+    "set_precision",
     "weights",
 ]
 
@@ -34,6 +37,7 @@ _HOMES = {
     **dict.fromkeys(("attention", "merge", "weights"), "._api"),
     **dict.fromkeys(("Mask", "bidirectional", "causal"), "._masks"),
     **dict.fromkeys(("get_num_threads", "set_num_threads"), "._threads"),
+    **dict.fromkeys(("get_precision", "set_precision"), "._precision"),
     **dict.fromkeys(("KVCache", "PagedKVCache"), "._caches"),
 }
 _MODULES = ("compat", "distributed", "learn", "transformers")

@@ -30,6 +30,7 @@ def attention(
     bias: Array = None,
     dropout: float = 0.0,
     seed: Any = None,
+    precision: str | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Exact attention, causal unless `mask` says otherwise, in memory linear in the tokens.
@@ -47,15 +48,22 @@ def attention(
         sinks: (heads,) logits that join the softmax denominator and carry no value.
         bias: added to the scores; broadcasts to (batch, heads, queries, keys). -inf hides a key.
         dropout: the share of weights to drop, reproducibly from the integer `seed`.
+        precision: "highest" or "high", as in `set_precision`. None is the process's setting.
         return_lse: also return the natural log of each softmax denominator, (..., queries).
 
     Returns:
         out (..., queries, value dim), or (out, lse). A query that sees no key gets 0 and -inf.
     """
-    if softcap is alibi is sinks is bias is seed is None and dropout == 0.0 and not return_lse:
+    if (
+        softcap is alibi is sinks is bias is seed is precision is None
+        and dropout == 0.0
+        and not return_lse
+    ):
         return run_plain(q, k, v, mask, scale)
     q, k, v = read_inputs(q, k, v)
-    plan = make_plan(q, k, v, Options(mask, scale, softcap, alibi, sinks, bias, dropout, seed))
+    plan = make_plan(
+        q, k, v, Options(mask, scale, softcap, alibi, sinks, bias, dropout, seed, precision)
+    )
     return run(plan, q, Source(k, v), return_lse)
 
 

@@ -34,7 +34,7 @@ def call(pass_name, **changes):
     plan = plan._replace(options=Options(*pick(*Options._fields)))
     first = plan, bounds, parts["q"], Source(*pick("k", "v", "placement"))
     if pass_name == "forward":
-        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, cpu._refuse)
+        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, cpu._refuse, False)
     gradients = pick(*(f"grad_{name}" for name in Gradients._fields))
     rest = pick("out", "stats"), pick("grad_out", "grad_lse"), gradients
     return cpu.kernel.backward(*first, *rest, 2, cpu._refuse)

@@ -29,7 +29,7 @@ LAYERS = [
     ["_frameworks"],
     ["_backends"],
     ["_call"],
-    ["_masks", "_threads", "_shapes", "_files"],
+    ["_masks", "_threads", "_precision", "_shapes", "_files"],
     ["_arrays"],
     ["_torch_internals"],
 ]

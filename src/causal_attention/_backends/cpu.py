@@ -9,6 +9,7 @@ from typing import Any
 
 from .._arrays import Array
 from .._call import Gradients, Plan, Source
+from .._precision import is_high
 from .._threads import inherits_openmp
 
 Share = Callable[[Any], Any]  # makes a DLPack capsule of an array that is not NumPy's
@@ -66,7 +67,8 @@ def forward(
     threads: int,
     share: Share = _refuse,
 ) -> None:
-    kernel.forward(plan, plan.bounds(), q, source, results, threads, share)
+    high = is_high(plan.options.precision)
+    kernel.forward(plan, plan.bounds(), q, source, results, threads, share, high)
 
 
 def backward(

@@ -15,6 +15,7 @@ from .._arrays import (
 )
 from .._call import Options
 from .._masks import PLAIN_CAUSAL, Mask, check_fit
+from .._precision import check_precision
 
 MAX_WEIGHTS = 2**28  # elements of the dense result of `weights`: 1 GiB of float32
 
@@ -24,7 +25,7 @@ def check_options(
 ) -> Options:
     """`sizes` is (batch, heads, queries, keys, dim). `convert` makes a floating array like `q`."""
     batch, heads, queries, keys, dim = sizes
-    mask, scale, softcap, alibi, sinks, bias, dropout, seed = options
+    mask, scale, softcap, alibi, sinks, bias, dropout, seed, precision = options
     if mask is None:
         mask = PLAIN_CAUSAL
     elif isinstance(mask, Mask):
@@ -54,7 +55,8 @@ def check_options(
             raise ValueError(f"dropout is {dropout}; expected at least 0 and below 1")
     if seed is not None:
         seed = _check_seed(seed)
-    return Options(mask, scale, softcap or 0.0, alibi, sinks, bias, dropout, seed)
+    level = check_precision(precision)
+    return Options(mask, scale, softcap or 0.0, alibi, sinks, bias, dropout, seed, level)
 
 
 def check_weights_size(shape: tuple[int, ...]) -> None:

@@ -1,0 +1,39 @@
+"""Whether products may give up some accuracy for speed."""
+
+from typing import Any
+
+# As numbers, since those cross every tracer. 0 leaves it to the setting at the time of the run.
+_LEVELS = {"highest": 1.0, "high": 2.0}
+
+_setting = "highest"
+
+
+def set_precision(name: str) -> None:
+    """Sets the precision of every later call that names none, compiled ones included.
+
+    Args:
+        name: "highest" keeps every product in float32 or wider. "high" lets them run in 16 bits,
+            or on a GPU in TF32, for a relative error of up to 1e-3.
+    """
+    global _setting
+    _level_of(name, "name")
+    _setting = name
+
+
+def get_precision() -> str:
+    """The name last set; "highest" at first."""
+    return _setting
+
+
+def check_precision(precision: Any) -> float:
+    return 0.0 if precision is None else _level_of(precision, "precision")
+
+
+def is_high(level: float) -> bool:
+    return level == _LEVELS["high"] if level else _setting == "high"
+
+
+def _level_of(value: Any, name: str) -> float:
+    if not isinstance(value, str) or value not in _LEVELS:
+        raise ValueError(f"{name} is {value!r}; expected 'highest' or 'high'")
+    return _LEVELS[value]
