@@ -24,7 +24,7 @@ function(add_kernel name)
   target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE KERNEL_MODULE=${target})
   # Only explicit multiply-adds may fuse: the same bits on every path depend on it.
-  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
   # Without this, GCC moves each multiply-add to its last use, and spills the register tile.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   if(OpenMP_CXX_FOUND)

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from causal_attention import _threads
+from causal_attention import _precision, _threads
 
 settings.register_profile(
     "seeded",
@@ -14,5 +14,6 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _restore_thread_count(monkeypatch):
+def _restore_settings(monkeypatch):
     monkeypatch.setattr(_threads, "_chosen", _threads._chosen)
+    monkeypatch.setattr(_precision, "_setting", "highest")

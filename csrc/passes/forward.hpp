@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "passes/decode.hpp"
+#include "tiles/pair_tile.hpp"
 #include "tiles/partial_sums.hpp"
 
 namespace attention {
@@ -20,16 +21,23 @@ class alignas(kCacheLine) ForwardWorker {
         tile_(call),
         scores_(call),
         decoder_(call),
-        prefetch_(call, 2 * most_rows) {}
+        prefetch_(call, 2 * most_rows) {
+    if (kSingle && call.may_use_pairs) pairs_ = std::make_unique<PairTile>(call, block_.capacity());
+  }
 
   QueryBlock<T>& block() { return block_; }
 
   void start(const BlockPlace& place) {
     block_.move_to(place);
+    in_pairs_ = kSingle && PairTile::serves(call_, place.sequence);
     for (int panel = 0; panel < block_.size(); ++panel) {
       pack_queries(call_, block_[panel], queries_[panel]);
+      if constexpr (kSingle) {
+        if (in_pairs_) pairs_->take_queries(panel, block_[panel], queries_[panel]);
+      }
     }
-    decoding_ = place.rows <= Decoder<T>::kMostRows && decoder_.can_read() && !call_.weights_only;
+    decoding_ = !in_pairs_ && place.rows <= Decoder<T>::kMostRows && decoder_.can_read() &&
+                !call_.weights_only;
     if (decoding_) decoder_.start(place, queries_[0]);
   }
 
@@ -43,11 +51,21 @@ class alignas(kCacheLine) ForwardWorker {
   void prefill_tile(TileKeys all, TileKeys next, const BlockPlace* following) {
     line_up(all, next, following);
     tile_.move_to(block_.place(), all);
+    if constexpr (kSingle) {
+      if (in_pairs_) pairs_->move_to(tile_, all);
+    }
     score_panels(all.tile, [&](int panel, TileKeys keys) {
       scores_.adjust();
       scores_.update_softmax(segment_.row_max(panel), segment_.row_sum(panel), rescale_);
       if (call_.dropout) scores_.apply_dropout();
       if (const T* scales = tile_.values().scales()) scores_.scale_by_key(scales);
+      if constexpr (kSingle) {
+        if (in_pairs_) {
+          if (tile_.values().scales()) scores_.hide(scores_.cells, 0);  // a scale may be NaN
+          return pairs_->add_values(scores_, block_[panel], keys, segment_.values(panel), rescale_,
+                                    prefetch_);
+        }
+      }
       const bool careful = scores_.hides_any() && !tile_.values().are_finite();
       if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
       multiply_visible<Skip::hidden_vectors>(
@@ -138,7 +156,17 @@ class alignas(kCacheLine) ForwardWorker {
   }
 
  private:
+  static constexpr bool kSingle = std::is_same_v<T, float>;
+
   static Vec<T> nonzero(Vec<T> row_sum) { return row_sum == 0 ? splat(T(1)) : row_sum; }
+
+  void score(int panel, TileKeys keys) {
+    if constexpr (kSingle) {
+      if (in_pairs_)
+        return pairs_->score(scores_, panel, block_[panel], keys, queries_[panel], prefetch_);
+    }
+    scores_.score(tile_.keys(), queries_[panel], prefetch_);
+  }
 
   // Calls use(panel index, keys) with the raw scores of each panel that sees the tile.
   template <class Use>
@@ -147,7 +175,7 @@ class alignas(kCacheLine) ForwardWorker {
       const TileKeys keys = block_[panel].reach.keys_in(tile);
       if (keys.empty()) continue;
       scores_.move_to(block_[panel], keys);
-      scores_.score(tile_.keys(), queries_[panel], prefetch_);
+      score(panel, keys);
       use(panel, keys);
     }
   }
@@ -162,7 +190,7 @@ class alignas(kCacheLine) ForwardWorker {
       tile_.line_up(prefetch_, *following, likely_first_keys(call_, *following));
     }
     prefetch_.spread_over(block_.vectors_in(keys.tile) * (call_.dim() + call_.value_dim()) /
-                          kWorkPerPrefetch);
+                          (kWorkPerPrefetch << in_pairs_));
   }
 
   // Decode's careful product, for when a hidden value may have spoilt the plain one.
@@ -185,7 +213,8 @@ class alignas(kCacheLine) ForwardWorker {
   Decoder<T> decoder_;
   TilePrefetch prefetch_;
   T rescale_[kPanel<T>];
-  bool decoding_ = false;
+  std::unique_ptr<PairTile> pairs_;
+  bool decoding_ = false, in_pairs_ = false;
 };
 
 }  // namespace attention

@@ -2,7 +2,7 @@
 //   result[row][vector] = sum over steps, in order, of scalars[row][step] * vectors[step][vector]
 #pragma once
 
-#include "simd/elements.hpp"
+#include "simd/pairs.hpp"
 #include "sources/tile_prefetch.hpp"
 
 namespace attention {
@@ -21,9 +21,11 @@ constexpr int kWorkPerPrefetch = kUnroll * kTileVectors * tile_rows(kTileVectors
 template <int Count>
 using Fixed = std::integral_constant<int, Count>;
 
-template <class T, class RowStride, class StepStride>
+// T may also be a Pair, whose two products are both added.
+template <class T, class RowStride, class StepStride, bool Vnni = false>
 struct Scalars {
   using Value = T;
+  static constexpr bool kVnni = Vnni;
   const T* data;
   [[no_unique_address]] RowStride row_stride;
   [[no_unique_address]] StepStride step_stride;
@@ -111,7 +113,14 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec<T> scalar = splat(scalars[r]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
+        if constexpr (!std::is_same_v<T, Pair>) {
+          sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
+        } else if (v == 2 && kRegisters == 16 && !Left::kVnni) {  // the products need its register
+          sums[r][v] = add_pair_products<false, true>(
+              sums[r][v], scalar, reinterpret_cast<const Vec<Pair>*>(vectors.data) + v);
+        } else {
+          sums[r][v] = add_pair_products<Left::kVnni>(sums[r][v], scalar, loaded + v);
+        }
       }
     }
     scalars.next_step();

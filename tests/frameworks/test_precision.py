@@ -1,0 +1,86 @@
+"""The precision setting, through every way in."""
+
+import platform
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import causal_attention as ca
+from causal_attention import compat
+from causal_attention.transformers._layer import attention_forward
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stays exact")
+
+
+def inputs():
+    torch.manual_seed(0)
+    return torch.randn(3, 1, 2, 300, 64)
+
+
+def through_jax(function):
+    return lambda *x: torch.tensor(np.asarray(function(*(jax.numpy.asarray(y) for y in x))))
+
+
+WAYS = {
+    "attention": lambda: ca.attention,
+    "compiled": lambda: torch.compile(ca.attention, fullgraph=True, backend="aot_eager"),
+    "jitted": lambda: through_jax(jax.jit(ca.attention)),
+    "sdpa": lambda: lambda *x: compat.scaled_dot_product_attention(*x, is_causal=True),
+    "flash": lambda: (
+        lambda *x: compat.flash_attn_func(*(y.transpose(1, 2) for y in x), causal=True).transpose(
+            1, 2
+        )
+    ),
+    "transformers": lambda: (
+        lambda *x: attention_forward(None, *x, is_causal=True)[0].transpose(1, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_call_follows_the_setting_of_its_time(way):
+    function = WAYS[way]()
+    expected = {name: ca.attention(*inputs(), precision=name) for name in ("highest", "high")}
+    assert not torch.equal(*expected.values())
+    for name in ("highest", "high", "highest"):
+        ca.set_precision(name)
+        assert ca.get_precision() == name
+        assert torch.equal(function(*inputs()), expected[name])
+
+
+def test_a_named_precision_holds_in_a_graph():
+    def function(*x):
+        return ca.attention(*x, precision="high")
+
+    for traced in (
+        torch.compile(function, fullgraph=True, backend="aot_eager"),
+        through_jax(jax.jit(function)),
+    ):
+        assert torch.equal(traced(*inputs()), function(*inputs()))
+
+
+def test_results_and_gradients_err_less_than_pytorchs_float16():
+    def results(function, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs()]
+        out = function(*leaves)
+        return out, *torch.autograd.grad(out, leaves, inputs()[0].flip(2).to(dtype))
+
+    def theirs(*x):
+        return scaled_dot_product_attention(*x, is_causal=True)
+
+    ours = results(lambda *x: ca.attention(*x, precision="high"), torch.float32)
+    for found, half, exact in zip(
+        ours, results(theirs, torch.float16), results(theirs, torch.float64), strict=True
+    ):
+        assert (found - exact).norm() < (half - exact).norm()
+
+
+@pytest.mark.parametrize("name", ["medium", "HIGH", 16])
+def test_another_name_is_refused(name):
+    for call in (ca.set_precision, lambda name: ca.attention(*inputs(), precision=name)):
+        with pytest.raises(ValueError, match="expected 'highest' or 'high'"):
+            call(name)
+    assert ca.get_precision() == "highest"
