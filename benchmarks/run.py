@@ -9,6 +9,7 @@ from harness import THREADS, cpu_name
 
 CPU_SUITES = [
     "prefill",
+    "precision",
     "patterns",
     "decode",
     "training",

@@ -40,7 +40,8 @@ def test_it_takes_another_path_only_where_that_gains(build):
 
 
 @settings(max_examples=examples(50))
-@given(seeds, st.sampled_from([1, 129, 255, 800]), st.sampled_from([(64, 64), (1, 80), (72, 7), (300, 33)]),
+@given(seeds, st.sampled_from([1, 129, 255, 800]),
+       st.sampled_from([(64, 64), (1, 80), (72, 7), (300, 33)]),
        st.sampled_from([{}, {"softcap": 2.0, "sinks": [0.5]}, {"alibi": [0.1]},
                         {"dropout": 0.3, "seed": 1}]), st.booleans())  # fmt: skip
 def test_every_mask_option_and_size_keeps_the_bound_and_threads_change_no_bit(

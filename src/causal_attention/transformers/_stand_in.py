@@ -13,7 +13,7 @@ class StandIn:
     """Subclasses give `shape`, `dtype`, `device` and `_as_tensor`."""
 
     ndim = 4
-    shape: tuple[int, ...]
+    shape: tuple[int, int, int, int]
 
     def _as_tensor(self) -> Tensor:
         raise NotImplementedError
