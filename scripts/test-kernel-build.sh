@@ -64,6 +64,7 @@ cmake -S . -B "$work/cmake" -G Ninja -DCMAKE_BUILD_TYPE=Release \
   -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" "${options[@]}"
 cmake --build "$work/cmake"
 rm -rf "$work/package" && mkdir "$work/package" && cp -r src/causal_attention "$work/package"
+rm -f "$work"/package/causal_attention/*.so  # a kernel built in place would pass for up to date
 cmake --install "$work/cmake" --prefix "$work/package"
 
 # -S keeps the editable install, and with it the ordinary kernel, out of the way.

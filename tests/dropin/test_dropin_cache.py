@@ -7,11 +7,18 @@ from unittest import mock
 import pytest
 import torch
 from dropin_models import DECODERS, assert_close, decoder_twins, tiny_config, tokens, twins
-from transformers import AutoConfig, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+)
 
 from causal_attention import KVCache
 from causal_attention._caches.blocks import BlockStore
-from causal_attention.transformers import Cache
+from causal_attention.transformers import Cache, register
 
 pytestmark = pytest.mark.filterwarnings("error:.*causal_attention")
 
@@ -159,3 +166,32 @@ def test_what_it_cannot_serve_is_refused_by_name(tmp_path):
         Cache.load(tmp_path / "cache", tiny_config("mistral"))
     with pytest.raises(ValueError, match=r"holds a 'causal_attention.transformers.Cache'"):
         KVCache.load(tmp_path / "cache")
+
+
+@pytest.mark.slow
+def test_a_real_model_generates_the_tokens_of_sdpa_alone_and_in_a_batch():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    register()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    prompts = tokenizer(["The three primary colours are", "Once upon a time, " * 12]).input_ids
+    settings = GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
+
+    def alone(make_cache):
+        return [
+            model.generate(torch.tensor([x]), settings, cache=make_cache())[0, len(x) :].tolist()
+            for x in prompts
+        ]
+
+    expected = alone(lambda: None)
+    model.set_attn_implementation("causal_attention")
+    assert alone(lambda: Cache(model.config)) == expected
+    assert alone(lambda: Cache(model.config, dtype="int8"))[1] == expected[1]
+    pool = ContinuousBatchingConfig(page_size=32, num_blocks=32, max_batch_tokens=32)
+    together = model.generate_batch(
+        prompts, settings, continuous_batching_config=pool, progress_bar=False
+    )
+    assert [result.generated_tokens for result in together.values()] == expected
