@@ -24,6 +24,10 @@ def written_whole(path: "str | os.PathLike[str]") -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
+    except OSError as error:
+        if error.filename == draft:  # a name that the caller never gave
+            error.filename = os.fspath(path)
+        raise
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)

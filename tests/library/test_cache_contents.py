@@ -153,6 +153,8 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
         filled(50).save(tmp_path / "cache")
     assert len(KVCache.load(tmp_path / "cache")) == 25
     assert os.listdir(tmp_path) == ["cache"]
+    with pytest.raises(FileNotFoundError, match="absent/cache"):
+        filled(25).save(tmp_path / "absent" / "cache")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

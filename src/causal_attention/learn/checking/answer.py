@@ -15,6 +15,7 @@ _FLOAT32_EPSILON = 2.0**-23
 _MISTAKE_NOISE = 2e-6  # float32's, relative to the largest number in a row of a mistaken output
 _TELLING_DECIMALS = 2  # with fewer, most mistakes round to the right answer
 _TELLING_WEIGHTS = 2**18  # with more, and telling decimals, a mistake shows in some number
+_MOST_LOOKALIKES = 3  # an answer with no decimals fits nearly every mistake
 
 
 def judge_answer(answer: Answer, exercise: Exercise, output: np.ndarray) -> tuple[bool, list[str]]:
@@ -82,7 +83,8 @@ def _doubts(answer: Answer, exercise: Exercise, right: np.ndarray) -> list[str]:
         f"Too coarse to judge: with {counted(max(answer.decimals, 0), 'decimal')}, the answer "
         f"fits a mistake as well as the formula. Give at least {CLASSIC_DECIMALS}.",
         "It cannot be told from:",
-        *(f"- {hint}" for (hint,) in hints(causes)),
+        *(f"- {hint}" for (hint,) in hints(causes[:_MOST_LOOKALIKES])),
+        *([f"- And {more} more."] if (more := len(causes) - _MOST_LOOKALIKES) > 0 else []),
     ]
 
 
