@@ -68,6 +68,9 @@ struct Bounds {
   PerQuery start, stop, position;
   Index kept = 0;
   Tensor expiry;
+  Tensor tiles, bits;
+
+  bool differ_by_head() const { return tiles.shape[1] > 1; }
 };
 
 // K or V, (slabs, KV heads, rows, dim). In a cache of our own it lies in blocks, which

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "sources/key_blocks.hpp"
+#include "sources/tile_bits.hpp"
 
 namespace attention {
 
@@ -85,6 +86,29 @@ inline void check_blocks(const Tensor& bytes, const Stored& stored, bool of_keys
       .contiguous_from(3);
 }
 
+inline void check_tiles(const Call& call) {
+  const Tensor &tiles = call.bounds.tiles, &bits = call.bounds.bits;
+  if (!tiles) return;
+  const auto [batch, heads, queries, dim] = call.q.shape;
+  Expect(tiles, "table of tiles")
+      .of(Type::int64)
+      .shaped({batch, heads, ceil_div(queries, kMaskTile), ceil_div(call.source.keys, kMaskTile)},
+              2)
+      .contiguous_from(0);
+  Expect(bits, "array of bits")
+      .of(Type::uint8)
+      .shaped({Expect::kAny, std::min<Index>(queries, kMaskTile), sizeof(KeySet)})
+      .contiguous_from(2);
+  const Index count = tiles.shape[0] * tiles.shape[1] * tiles.shape[2] * tiles.shape[3];
+  bool fits = true;
+  for (Index i = 0; i < count; ++i) {
+    Index kind;
+    std::memcpy(&kind, tiles.data + i * sizeof kind, sizeof kind);
+    fits &= 0 <= kind && kind < bits.shape[0];
+  }
+  require(fits, "table of tiles", "points outside its bits");
+}
+
 inline void check_bounds(const Call& call) {
   const Index batch = call.q.shape[0], queries = call.q.shape[2], far = Index{1} << 62;
   for (const PerQuery* bound : {&call.bounds.start, &call.bounds.stop, &call.bounds.position}) {
@@ -95,6 +119,7 @@ inline void check_bounds(const Call& call) {
   Expect(call.bounds.expiry, "expiry", kOptional)
       .of(Type::int64)
       .shaped({batch, call.source.keys}, 1);
+  check_tiles(call);
 }
 
 // `end_of(sequence)` is where the keys that the call reaches end.

@@ -75,7 +75,10 @@ Call read_call(Arrays& arrays, nb::handle plan, nb::handle bounds, nb::handle q,
   call.bounds = {read_per_query(arrays, FIELD(bounds, start)),
                  read_per_query(arrays, FIELD(bounds, stop)),
                  read_per_query(arrays, FIELD(bounds, position)),
-                 nb::cast<Index>(FIELD(bounds, kept)), arrays.read(FIELD(bounds, expiry))};
+                 nb::cast<Index>(FIELD(bounds, kept)),
+                 arrays.read(FIELD(bounds, expiry)),
+                 arrays.read(FIELD(bounds, tiles)),
+                 arrays.read(FIELD(bounds, bits))};
   return call;
 }
 

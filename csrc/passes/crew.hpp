@@ -16,6 +16,7 @@ class Crew {
   static int size_for(const Call& call, const Blocks& blocks) {
     constexpr Index kMostBytes = 4096;  // of a token; two runs of them must stay in L2
     if (blocks.most_rows() > Decoder<T>::kMostRows || call.weights_only) return 1;
+    if (call.bounds.differ_by_head()) return 1;  // all follow the first one's keys
     Index heads = call.kv_heads();
     for (const Stored* stored : {&call.source.k, &call.source.v}) {
       const Index row_bytes = stored->shape[3] * stored->strides[3];

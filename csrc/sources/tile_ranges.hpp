@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "call.hpp"
+#include "sources/tile_bits.hpp"
 
 namespace attention {
 
@@ -15,6 +15,8 @@ namespace attention {
 constexpr int kDimRun = 256;      // a longer dot product is summed in such runs, for accuracy
 constexpr int kKeyTile = 128;     // measured best; a panel of weights must stay in L1
 constexpr int kSegmentTiles = 6;  // the share of a long row that one thread takes at a time
+
+static_assert(kKeyTile == kMaskTile);
 
 constexpr Index kNoTile = std::numeric_limits<Index>::max();
 
@@ -101,25 +103,25 @@ class Reach {
     all_end_ = std::min(all_end_, stop);
   }
 
+  void narrow_to(const TileBits& bits) { bits_ = bits; }
+  const TileBits& bits() const { return bits_; }
+
   // The first tile from `tile` on that is not empty.
-  Index next_tile(Index tile) const {
-    for (;;) {
-      if (tile * kKeyTile >= kept_) tile = std::max(tile, any_begin_ / kKeyTile);
-      if (tile >= ceil_div(any_end_, kKeyTile)) return kNoTile;
-      const Index live = expiry_->next_live(batch_, tile, first_query_);
-      if (live == tile || live == kNoTile) return live;
-      tile = live;
-    }
-  }
+  Index next_tile(Index tile) const { return bits_ ? next_with_bits(tile) : next_in_bounds(tile); }
 
   // The part of a tile that is worth computing.
   TileKeys keys_in(Index tile) const {
     TileKeys keys{tile};
-    if (next_tile(tile) != tile) return keys;
+    if (next_in_bounds(tile) != tile) return keys;
     keys.begin = keys.relative(kept_) ? 0 : keys.relative(any_begin_);
     keys.end = keys.relative(any_end_);
     if (keys.relative(any_begin_) == kKeyTile) keys.end = std::min(keys.end, keys.relative(kept_));
-    return keys;
+    return bits_ ? spanning(keys, bits_.in(tile).by_any) : keys;
+  }
+
+  // Of `keys`, the span in which some query's bit is clear.
+  TileKeys with_a_clear_bit(TileKeys keys) const {
+    return bits_ ? spanning(keys, ~bits_.in(keys.tile).by_all) : TileKeys{keys.tile};
   }
 
   // Of `keys`, those that some query's start hides, and those that some query's stop hides.
@@ -134,14 +136,40 @@ class Reach {
     return expiry_->any_expired(batch_, keys.tile, last_query_);
   }
   bool is_partial(TileKeys keys) const {
-    return !before_a_start(keys).empty() || !past_a_stop(keys).empty() || any_expired(keys);
+    return !before_a_start(keys).empty() || !past_a_stop(keys).empty() || any_expired(keys) ||
+           !with_a_clear_bit(keys).empty();
   }
 
  private:
+  static TileKeys spanning(TileKeys keys, KeySet some) {
+    some = some & KeySet::between(keys.begin, keys.end);
+    return some.empty() ? TileKeys{keys.tile} : TileKeys{keys.tile, some.begin(), some.end()};
+  }
+
+  Index next_in_bounds(Index tile) const {
+    for (;;) {
+      if (tile * kKeyTile >= kept_) tile = std::max(tile, any_begin_ / kKeyTile);
+      if (tile >= ceil_div(any_end_, kKeyTile)) return kNoTile;
+      const Index live = expiry_->next_live(batch_, tile, first_query_);
+      if (live == tile || live == kNoTile) return live;
+      tile = live;
+    }
+  }
+
+  // A block asks again after each tile that any of its panels sees, so the last gap is remembered.
+  __attribute__((noinline)) Index next_with_bits(Index tile) const {
+    if (gap_begin_ <= tile && tile <= gap_end_) return gap_end_;
+    gap_begin_ = tile;
+    while ((tile = next_in_bounds(tile)) != kNoTile && keys_in(tile).empty()) ++tile;
+    return gap_end_ = tile;
+  }
+
   const ExpiryIndex* expiry_ = nullptr;
   Index batch_ = 0, kept_ = 0, first_query_ = 0, last_query_ = 0;
   Index any_begin_ = kNoTile, any_end_ = 0;
   Index all_begin_ = 0, all_end_ = kNoTile;
+  TileBits bits_;
+  mutable Index gap_begin_ = 0, gap_end_ = -1;
 };
 
 }  // namespace attention

@@ -40,6 +40,9 @@ struct Panel {
   void find_reach(const Call& call, const ExpiryIndex& expiry) {
     reach = Reach(expiry, batch, call.bounds.kept, query[0], query[rows - 1]);
     for (int lane = 0; lane < rows; ++lane) reach.include(start[lane], stop[lane]);
+    if (!call.bounds.tiles) return;
+    const auto [first, last] = std::minmax_element(head, head + rows);
+    reach.narrow_to({call.bounds, batch, *first, *last, query[0], query[rows - 1]});
   }
 };
 

@@ -123,6 +123,7 @@ class ScoreTile : public Tile<T> {
         });
       }
     }
+    if (panel.reach.bits()) hide_clear_bits(cells, value);
   }
 
   // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
@@ -183,6 +184,32 @@ class ScoreTile : public Tile<T> {
     T lanes[kLanes<T>];
     UNROLL for (int i = 0; i < kLanes<T>; ++i) lanes[i] = static_cast<T>(indices[i] - origin);
     return load(lanes);
+  }
+
+  // Each lane holds a word of its query's bits, as wide as a score.
+  NOINLINE void hide_clear_bits(T* cells, T value) const {
+    using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+    constexpr int kWordKeys = 8 * sizeof(Word);
+    const Panel<T>& panel = *panel_;
+    const TileKeys keys = panel.reach.with_a_clear_bit(keys_);
+    for (int lane = 0; lane < panel.lanes() && !keys.empty(); lane += kLanes<T>) {
+      Word words[kKeyTile / kWordKeys][kLanes<T>];
+      for (int i = 0; i < kLanes<T>; ++i) {
+        const char* row =
+            panel.reach.bits().row(panel.head[lane + i], panel.query[lane + i], keys.tile);
+        UNROLL for (int word = 0; word < kKeyTile / kWordKeys; ++word) {
+          words[word][i] = read_bytes<Word>(row + word * sizeof(Word));
+        }
+      }
+      for (int key = keys.begin; key < keys.end;) {
+        Bits<T> rest = read_bytes<Bits<T>>(words[key / kWordKeys]) >> (key % kWordKeys);
+        const int end = std::min(keys.end, (key / kWordKeys + 1) * kWordKeys);
+        for (; key < end; ++key, rest >>= 1) {
+          T* const cell = cells + key * kPanel<T> + lane;
+          store(cell, (rest & 1) == 0 ? splat(value) : load(cell));
+        }
+      }
+    }
   }
 
   // Widens the keys to whole batches, which start at fixed indices as every sum must.

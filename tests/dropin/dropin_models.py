@@ -108,7 +108,7 @@ def runs_without_dense_masks():
     with kernel_calls() as plans, refuse:
         yield
     assert len(plans) >= LAYERS
-    assert all(plan.options.bias is None for plan in plans)
+    assert all(plan.options.bias is None and plan.bounds().tiles is None for plan in plans)
 
 
 def assert_close(actual, expected):

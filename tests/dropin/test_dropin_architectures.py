@@ -17,6 +17,7 @@ def _no_downloads(monkeypatch):
     ("name", "expected"),
     [
         ("BridgeTowerModel", MATCHES),  # it calls a layer causal that is not, and passes no mask
+        ("DeepseekV32Model", MATCHES),  # it selects its keys
         ("BloomModel", UNUSED),
         ("GPTNeoModel", REFUSED),
     ],

@@ -10,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
+from causal_attention._masks import lower
 from causal_attention._masks.tensors import split_dense
 from causal_attention.compat import scaled_dot_product_attention as ours
 
@@ -106,7 +107,21 @@ def test_intervals_and_padding_become_bounds(seed, queries, keys, expanded):
     dense = visible.expand(-1, 2, -1, -1) if expanded else visible.repeat(1, 2, 1, 1)
     mask, bias = split_dense(dense, queries, keys)
     assert bias is None
+    assert lower(mask, queries, keys).tiles is None
     np.testing.assert_array_equal(mask.to_dense(queries, keys), visible[:, 0].numpy())
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_any_mask_that_only_hides_reaches_the_kernel_as_tiles(additive):
+    q, k, v = randn(*[(2, 2, 150, 8)] * 3)
+    mask = torch.rand(1, 2, 150, 150) < 0.5
+    with kernel_calls() as plans:
+        assert_same_with_gradients(
+            (q, k, v, torch.where(mask, 0, -torch.inf) if additive else mask)
+        )
+    assert [(plan.options.bias, plan.bounds().tiles.shape) for plan in plans] == [
+        (None, (1, 2, 2, 2))
+    ]
 
 
 def test_a_boolean_mask_reaches_the_kernel_as_bounds():

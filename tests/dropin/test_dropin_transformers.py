@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import masking_utils as rules
 
+from causal_attention._masks import lower
 from causal_attention.transformers import register
 from causal_attention.transformers._layer import attention_forward
 from causal_attention.transformers._masks import make_mask
@@ -188,7 +189,7 @@ def test_built_in_rules_give_exact_bounds(rule, q_offset, kv_offset, mask_length
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(rules, "sdpa_mask")
         mask = make_mask(*arguments)
-    assert mask.bias is None
+    assert lower(mask.mask, *mask.shape[2:]).tiles is None
     assert torch.equal(mask.visible(), expected)
 
 
@@ -356,7 +357,7 @@ def test_a_model_compiles(family, padded, whole, dense):
     torch.compiler.reset()
     with kernel_calls() as plans:
         actual = torch.compile(ours, fullgraph=whole, backend="eager")(**inputs, use_cache=False)
-    assert [plan.options.bias is not None for plan in plans] == [dense] * LAYERS
+    assert ["from_dense" in repr(plan.options.mask) for plan in plans] == [dense] * LAYERS
     assert_close(actual.logits, eager(**inputs, use_cache=False).logits)
 
 

@@ -58,6 +58,25 @@ ENTRY_POINTS = {
         bias=q[..., :TOKENS],
         sinks=k[0, :, 0, 0],
     ),
+    "dense": lambda q, k, v, valid, documents, n: ca.attention(
+        q, k, v, mask=ca.Mask.from_dense(q[..., :TOKENS] > 0)
+    ),
+    "joined": lambda q, k, v, valid, documents, n: ca.attention(
+        q,
+        k,
+        v,
+        mask=ca.Mask.from_dense(q[..., :TOKENS] > -1)
+        & ca.causal(offset=n)
+        & ca.bidirectional(valid=valid, documents=documents, window=3),
+    ),
+    "rule": lambda q, k, v, valid, documents, n: ca.attention(
+        q,
+        k,
+        v,
+        mask=ca.Mask.from_function(
+            lambda b, h, i, j: (i - j) % n == documents[j], TOKENS, TOKENS, like=q
+        ),
+    ),
     "weights": lambda q, k, v, valid, *_: ca.weights(q, k, mask=ca.causal(valid=valid)) @ v,
     "merge": lambda q, k, v, valid, *_: ca.merge(
         [ca.attention(q, k, v, mask=ca.causal(valid=x), return_lse=True) for x in (valid, ~valid)]

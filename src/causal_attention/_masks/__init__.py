@@ -3,14 +3,17 @@
 tensors.py      PyTorch's dense masks, as a `Mask`
 in_graph.py     a `Mask` as a dense tensor, by operators that a graph can hold
 derived.py      masks made from other masks
+operands.py     a `Mask` on its way across a tracer
 mask.py         `Mask` and its makers
+rules.py        a function of indices, evaluated piece by piece
 bounds.py       the lowering to the one form that kernels know
+tiles.py        what bounds cannot say, as tiles of bits
 sequences.py    packed sequences
 pattern.py      what a mask was asked for, checked
 drawing.py      its picture in a notebook
 """
 
-from .bounds import Bounds, as_arrays
+from .bounds import Bounds, as_arrays, visible_within
 from .derived import (
     fingerprint,
     goes_by_position,
@@ -31,18 +34,21 @@ from .mask import (
     bidirectional,
     causal,
     check_fit,
-    from_operands,
     lower,
-    to_operands,
 )
-from .pattern import ARRAYS, SIZES
+from .operands import ARRAYS, from_operands, to_operands
+from .pattern import SIZES
 from .sequences import read_edges
+from .tiles import EMPTY, FULL, TILE
 
 __all__ = [
     "ARRAYS",
+    "EMPTY",
     "EVERY_KEY",
+    "FULL",
     "PLAIN_CAUSAL",
     "SIZES",
+    "TILE",
     "TOP_LEFT_CAUSAL",
     "Bounds",
     "Mask",
@@ -60,6 +66,7 @@ __all__ = [
     "read_edges",
     "sees",
     "to_operands",
+    "visible_within",
     "window_of",
     "with_padding",
     "within_sequences",

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import tiles
 from .pattern import FAR, OPEN, Pattern
 from .sequences import locate_queries
 
@@ -12,6 +13,8 @@ class Bounds(NamedTuple):
     """Query i of batch row b sees key j when
 
         (start[b, i] <= j or j < kept) and j < stop[b, i] and i < expiry[b, j]
+
+    and, if there are `tiles` (see tiles.py), the pair's bit in that head is set.
 
     `position[b, i]` is where the query stands, for ALiBi and dropout. Arrays are int64 with a
     batch axis that may be 1. An integer n in place of an array stands for `i + n`, so that plain
@@ -23,10 +26,24 @@ class Bounds(NamedTuple):
     position: Any
     kept: int
     expiry: Any
+    tiles: Any = None
+    bits: Any = None
 
 
 def lower(pattern: Pattern, queries: int, keys: int) -> Bounds:
     """`pattern` holds NumPy arrays whose shapes fit `queries` and `keys`."""
+    first, *rest = pattern.parts()
+    bounds = _lower_alone(first, queries, keys)
+    for part in rest:
+        bounds = _intersect(bounds, _lower_alone(part, queries, keys), queries, keys)
+    for part in (first, *rest) if queries and keys else ():
+        if part.dense is not None:
+            found = _lower_alone(tiles.from_visible(part.dense, queries, keys), queries, keys)
+            bounds = _intersect(bounds, found, queries, keys)
+    return bounds
+
+
+def _lower_alone(pattern: Pattern, queries: int, keys: int) -> Bounds:
     offset = keys - queries if pattern.offset is None else pattern.offset
     window, reach = pattern.window or OPEN, pattern.ahead + 1
     if isinstance(offset, int) and pattern.is_banded():
@@ -72,7 +89,28 @@ def lower(pattern: Pattern, queries: int, keys: int) -> Bounds:
         expiry = np.where(_rows(pattern.valid), FAR if expiry is None else expiry, 0)
 
     start, stop, position = (_per_query(x, queries) for x in (start, stop, position))
-    return Bounds(start, stop, position, kept, expiry)
+    return Bounds(start, stop, position, kept, expiry, pattern.tiles, pattern.bits)
+
+
+def _intersect(first: Bounds, second: Bounds, queries: int, keys: int) -> Bounds:
+    """The pairs that both show, at the positions of the first."""
+    if isinstance(first.start, int) and isinstance(second.start, int) and first.kept == second.kept:
+        return first._replace(
+            start=max(first.start, second.start), stop=min(first.stop, second.stop)
+        )
+    first, second = as_arrays(first, queries), as_arrays(second, queries)
+    kept, start, pairs = first.kept, np.maximum(first.start, second.start), second[5:]
+    if second.start.max(initial=0) <= second.kept:  # its start hides nothing
+        start = first.start
+    elif first.start.max(initial=0) <= first.kept:
+        kept, start = second.kept, second.start
+    elif first.kept != second.kept and keys:  # that leaves three ranges of keys, and bounds say two
+        start, pairs = first.start, tiles_within(second, slice(0, queries), slice(0, keys))
+    expiry = first.expiry if second.expiry is None else second.expiry
+    if first.expiry is not None:
+        expiry = np.minimum(first.expiry, expiry)
+    stop = np.minimum(first.stop, second.stop)
+    return Bounds(start, stop, first.position, kept, expiry, *tiles.common_tiles(first[5:], pairs))
 
 
 def as_arrays(bounds: Bounds, queries: int) -> Bounds:
@@ -85,13 +123,26 @@ def as_arrays(bounds: Bounds, queries: int) -> Bounds:
     )
 
 
-def to_dense(bounds: Bounds, queries: int, keys: int) -> np.ndarray:
-    start, stop, _, kept, expiry = as_arrays(bounds, queries)
-    key = np.arange(keys)
-    visible = ((start[..., None] <= key) | (key < kept)) & (key < stop[..., None])
+def visible_within(bounds: Bounds, queries: slice, keys: slice) -> np.ndarray:
+    """Booleans (batch or 1, heads or 1, queries, keys) for those spans."""
+    start, stop, _, kept, expiry, table, bits = as_arrays(bounds, queries.stop)
+    start, stop = (bound[:, None, queries, None] for bound in (start, stop))
+    query, key = np.arange(queries.start, queries.stop), np.arange(keys.start, keys.stop)
+    visible = ((start <= key) | (key < kept)) & (key < stop)
     if expiry is not None:
-        visible = visible & (np.arange(queries)[:, None] < expiry[:, None, :])
+        visible = visible & (query[:, None] < expiry[:, None, None, keys])
+    if table is not None:
+        visible = visible & tiles.unpack(table, bits, queries, keys)
     return np.asarray(visible)
+
+
+def tiles_within(bounds: Bounds, queries: slice, keys: slice) -> tuple[np.ndarray, np.ndarray]:
+    """(tiles, bits) that count from the start of those spans, neither of them empty."""
+    first, width = queries.start, visible_within(bounds, slice(0, 1), keys).size
+    return tiles.to_tiles(
+        tiles.pack(visible_within(bounds, slice(first + band.start, first + band.stop), keys))
+        for band in tiles.spans_of_bands(queries.stop - first, width)
+    )
 
 
 def _rows(array: Any) -> np.ndarray:

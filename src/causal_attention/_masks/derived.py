@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .bounds import Bounds, as_arrays
+from .bounds import Bounds, as_arrays, tiles_within
 from .mask import Mask, build_mask, lower, with_values
 from .pattern import Pattern
+from .tiles import TILE
 
 
 def with_padding(mask: Mask, valid: Any) -> Mask:
@@ -44,7 +45,7 @@ def goes_by_position(mask: Mask) -> bool:
 def placed(mask: Mask, positions: np.ndarray, first_key: Any, end_key: Any) -> Mask:
     """For queries at `positions` (batch or 1, queries), each kept to its own range of keys."""
     pattern = mask._pattern._replace(positions=positions)
-    start, stop, _, kept, _ = lower(Mask(pattern), positions.shape[1], 0)
+    start, stop, _, kept, *_ = lower(Mask(pattern), positions.shape[1], 0)
     start, stop = (np.clip(bound, first_key, end_key) for bound in (start, stop))
     return Mask(Pattern(keep_first=kept, start=start, stop=stop, positions=positions))
 
@@ -71,7 +72,7 @@ def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
     def local(indices: Any, span: slice) -> Any:
         return np.clip(indices - span.start, 0, span.stop - span.start)
 
-    start, stop, position, kept, expiry = bounds
+    start, stop, position, kept, expiry, tiles, _ = bounds
     kept = int(local(kept, keys))
     if isinstance(start, int):
         offset = position + queries.start - keys.start
@@ -83,14 +84,21 @@ def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
         positions=position[:, queries] - keys.start,
         expiry=None if expiry is None else local(expiry[:, keys], queries),
     )
+    if tiles is not None:
+        tiles, bits = tiles_within(bounds, queries, keys)
+        pattern = pattern._replace(tiles=tiles, bits=bits)
     return Mask(pattern)
 
 
 def sees(bounds: Bounds, queries: int, row: Any, query: Any, key: Any) -> np.ndarray:
-    """Whether each of some queries sees its key, from arrays of indices that broadcast."""
-    start, stop, _, kept, expiry = as_arrays(bounds, queries)
+    """Whether each of some queries sees its key in any head, from arrays of indices that broadcast."""
+    start, stop, _, kept, expiry, tiles, bits = as_arrays(bounds, queries)
     start, stop = (bound[row % len(bound), query] for bound in (start, stop))
     visible = ((start <= key) | (key < kept)) & (key < stop)
+    if tiles is not None:
+        kinds = tiles[row % len(tiles), :, query // TILE, key // TILE]
+        byte = bits[kinds, (query % TILE)[..., None], (key % TILE // 8)[..., None]]
+        visible = visible & (byte >> (key % 8)[..., None] & 1).any(-1)
     return np.asarray(
         visible if expiry is None else visible & (query < expiry[row % len(expiry), key])
     )
@@ -101,7 +109,7 @@ def fingerprint(mask: Mask) -> str:
     import hashlib  # slow to load, and only the ring comes here
 
     pattern, digest = with_values(mask._pattern), hashlib.blake2b(digest_size=8)
-    for value in pattern:
+    for value in (value for part in pattern.parts() for value in part[:-1]):
         array = np.asarray(np.nan if value is None else value)
         digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
     return f"{Mask(pattern)!r} (checksum {digest.hexdigest()})"

@@ -5,26 +5,37 @@ import html
 import numpy as np
 
 _MOST_CELLS = 32  # on a side; a larger mask is drawn in blocks
-_MOST_BATCH_ROWS = 8
+_MOST_GRIDS = 8
+_UNITS = ("batch row", "head")
 _CELL = "padding:0;width:1.4em;height:1.4em;text-align:center;font-size:11px;color:#2171b5"
 _ALL, _SOME, _NONE = "\N{BLACK SQUARE}", "\N{WHITE SQUARE}", "\N{MIDDLE DOT}"
 
 
 def mask_html(title: str, visible: np.ndarray) -> str:
-    """A grid for each batch row of `visible`, booleans (batch, queries, keys).
+    """A grid for each batch row of `visible`, booleans (batch, queries, keys), or for each head.
 
     Signs as well as shades mark the cells, since some viewers strip every style.
     """
-    batch, queries, keys = visible.shape
+    names = [
+        ", ".join(
+            f"{unit} {x}"
+            for unit, x, count in zip(_UNITS, at, visible.shape, strict=False)
+            if count > 1
+        )
+        for at in np.ndindex(visible.shape[:-2])
+    ]
+    unit = "batch rows" if visible.ndim == 3 else "grids"
+    batch, (queries, keys) = len(names), visible.shape[-2:]
+    visible = visible.reshape(batch, queries, keys)
     block = tuple(max(-(-count // _MOST_CELLS), 1) for count in (queries, keys))
     legend = f"{queries:,} queries down, {keys:,} keys across. {_ALL} visible, {_NONE} hidden"
     if block != (1, 1):
         legend += f", {_SOME} both. Each cell is {block[0]:,} x {block[1]:,} pairs"
-    if batch > _MOST_BATCH_ROWS:
-        legend += f". The first {_MOST_BATCH_ROWS} of {batch:,} batch rows"
+    if batch > _MOST_GRIDS:
+        legend += f". The first {_MOST_GRIDS} of {batch:,} {unit}"
     grids = [
-        _grid(pairs, block, f"batch row {row}" if batch > 1 else "")
-        for row, pairs in enumerate(visible[:_MOST_BATCH_ROWS] if visible.size else ())
+        _grid(pairs, block, names[row])
+        for row, pairs in enumerate(visible[:_MOST_GRIDS] if visible.size else ())
     ]
     return f"<div><code>{html.escape(title)}</code><p>{legend}.</p>{''.join(grids)}</div>"
 

@@ -4,15 +4,38 @@ from typing import Any
 
 from .mask import Mask
 from .pattern import OPEN, Pattern
+from .tiles import TILE
 
 _NEVER = 2**31 - 1
 
 
 def dense_in_graph(mask: Mask, q: Any, k: Any) -> tuple[Any, Any]:
-    """(visible, key minus the query's position), each (batch or 1, queries, keys).
+    """(visible, key minus the query's position), each (batch or 1, heads or 1, queries, keys).
 
     It reads no tensor's values and compares no size, so the graph serves other ones.
     """
+    import torch
+
+    parts = mask._pattern.parts()
+    found = [_from_bounds(part, q, k) for part in parts]
+    visible, ahead = (x[:, None] for x in found[0])
+    for other, _ in found[1:]:
+        visible = visible & other[:, None]
+    for part in parts:
+        if part.dense is not None:
+            visible = visible & torch.as_tensor(part.dense, device=q.device)
+        if part.tiles is not None:
+            tiles, bits = (torch.as_tensor(x, device=q.device) for x in (part.tiles, part.bits))
+            query, key = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+            kinds = tiles[:, :, query // TILE][..., key // TILE]
+            byte = bits.long()[kinds, query[:, None] % TILE, key % TILE // 8]
+            values = torch.tensor([2**bit for bit in range(8)], device=q.device)
+            visible = visible & (byte // values[key % 8] % 2 == 1)
+    return visible, ahead
+
+
+def _from_bounds(pattern: Pattern, q: Any, k: Any) -> tuple[Any, Any]:
+    """The same with no axis of heads, for all of one pattern but its tiles."""
     import torch
 
     def per_key(value: Any) -> Any:
@@ -25,7 +48,7 @@ def dense_in_graph(mask: Mask, q: Any, k: Any) -> tuple[Any, Any]:
     def per_row(value: Any) -> Any:
         return value if not hasattr(value, "ndim") else per_query(value).reshape(-1, 1, 1)
 
-    pattern, queries, keys = mask._pattern, q.shape[2], k.shape[2]
+    queries, keys = q.shape[2], k.shape[2]
     query = torch.arange(queries, device=q.device)[None, :, None]
     key = torch.arange(keys, device=q.device)[None, None]
     position = query + per_row(keys - queries if pattern.offset is None else pattern.offset)

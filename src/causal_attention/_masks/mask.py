@@ -2,25 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import _arrays
 from .._arrays import check_integer
-from . import bounds
+from . import bounds, rules, tiles
 from .bounds import Bounds
 from .pattern import (
-    ARRAYS,
     FAR,
     OPEN,
+    OWN_ARRAYS,
     SIZES,
     Pattern,
+    check_agreement,
     check_lengths,
     checked,
     is_array,
-    own_lengths,
+    own_length,
     spelled,
 )
 
@@ -28,7 +28,9 @@ _SAMPLE_TOKENS = 12  # a notebook draws this many where the mask has no length o
 
 
 class Mask:
-    """Which keys each query sees. Build one with `causal`, `bidirectional` or `Mask.from_bounds`.
+    """Which keys each query sees. Build one with `causal`, `bidirectional` or a `from_` method.
+
+    `a & b` shows the pairs that both show.
 
     A mask is immutable and copies the arrays it is given. Reuse it across layers: it remembers
     its bounds for the last lengths it met.
@@ -40,7 +42,7 @@ class Mask:
     def __init__(self, pattern: Pattern) -> None:
         if not isinstance(pattern, Pattern):
             raise TypeError(
-                "build a Mask with causal(...), bidirectional(...) or Mask.from_bounds(...)"
+                "build a Mask with causal(...), bidirectional(...) or a Mask.from_ method"
             )
         self._pattern = pattern
         self._has_arrays = not pattern.is_banded() or is_array(pattern.offset)
@@ -59,11 +61,81 @@ class Mask:
                 raise TypeError(f"{name} is None; expected an integer or an array of integers")
         return build_mask(Pattern(start=start, stop=stop, expiry=expiry))
 
+    @classmethod
+    def from_dense(cls, visible: Any) -> "Mask":
+        """Any pattern, from booleans that broadcast to (batch, heads, queries, keys).
+
+        True is visible, and no causality is added. Hidden tiles cost nothing.
+        """
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            visible = sys.modules["torch"].as_tensor(visible)
+        if not (is_unread := _arrays.is_operand(visible)):
+            visible = _arrays.to_numpy(visible, "visible")
+        if _arrays.type_name(visible) != "bool":
+            raise TypeError(
+                f"visible holds {_arrays.type_name(visible)}; expected booleans. "
+                "Numbers to add to the scores are a bias"
+            )
+        if visible.ndim > 4:
+            raise ValueError(
+                f"visible has shape {tuple(visible.shape)}; expected one that broadcasts to "
+                "(batch, heads, queries, keys)"
+            )
+        visible = _arrays.with_four_axes(visible)
+        if is_unread or min(visible.shape[2:]) == 1 or not visible.size:
+            return build_mask(Pattern(ahead=OPEN, dense=visible))
+        _, heads, queries, keys = visible.shape
+        return _of_pairs(tiles.from_visible(visible, queries, keys), heads, keys)
+
+    @classmethod
+    def from_function(
+        cls,
+        rule: rules.Rule,
+        queries: int,
+        keys: int,
+        *,
+        batch: int = 1,
+        heads: int = 1,
+        like: Any = None,
+    ) -> "Mask":
+        """Any pattern, from FlexAttention's `mask_mod`, with no `queries x keys` array held.
+
+        Args:
+            rule: `rule(b, h, i, j)` says whether query i sees key j in batch row b and head h. It
+                is called on integer arrays that broadcast, a piece at a time.
+            batch, heads: how many the rule tells apart. With 1, it serves them all.
+            like: an array of the framework and device that the rule wants. By default, NumPy.
+        """
+        batch, heads = check_integer(batch, "batch", 1), check_integer(heads, "heads", 1)
+        queries, keys = check_integer(queries, "queries", 0), check_integer(keys, "keys", 0)
+        return _of_pairs(rules.evaluate(rule, (batch, heads, queries, keys), like), heads, keys)
+
+    def __and__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            raise TypeError(
+                f"the other side of & is a {type(other).__name__}; expected a Mask. "
+                "Mask.from_dense makes one of booleans"
+            )
+        # The first part says where queries stand, and is the one that a cache narrows.
+        parts = self._pattern.parts() + other._pattern.parts()
+        ranks = [0 if part.offset is not None else 1 if part.start is None else 2 for part in parts]
+        first = parts.pop(ranks.index(min(ranks)))
+        pattern = first._replace(others=tuple(parts))
+        check_agreement(pattern)
+        return _registered(pattern)
+
     def to_dense(self, queries: int, keys: int) -> np.ndarray:
-        """Booleans (batch or 1, queries, keys), True where the key is visible."""
+        """Booleans (batch or 1, queries, keys), True where the key is visible.
+
+        A mask that was made for several heads gives (batch or 1, heads, queries, keys).
+        """
         queries, keys = check_integer(queries, "queries", 0), check_integer(keys, "keys", 0)
         check_fit(self, None, queries, keys)
-        return bounds.to_dense(lower(self, queries, keys), queries, keys)
+        visible = bounds.visible_within(
+            lower(self, queries, keys), slice(0, queries), slice(0, keys)
+        )
+        heads = own_length(self._pattern, "heads")
+        return visible.repeat(heads // visible.shape[1], 1) if heads else visible[:, 0]
 
     def __repr__(self) -> str:
         return spelled(self._pattern)
@@ -71,16 +143,19 @@ class Mask:
     def _repr_html_(self) -> str | None:
         from .drawing import mask_html
 
-        queries, keys = own_lengths(self._pattern)
+        queries, keys = (own_length(self._pattern, unit) for unit in ("queries", "keys"))
         keys = keys or queries or _SAMPLE_TOKENS
         return mask_html(repr(self), self.to_dense(queries or keys, keys))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._pattern._asdict()
+        others = tuple(other._asdict() for other in self._pattern.others)
+        return self._pattern._asdict() | {"others": others}
 
     def __setstate__(self, state: Any) -> None:
-        is_first_release = isinstance(state, tuple)
-        Mask.__init__(self, state[1]["_pattern"] if is_first_release else Pattern(**state))
+        if isinstance(state, tuple):  # the first release's
+            return Mask.__init__(self, state[1]["_pattern"])
+        others = tuple(Pattern(**other) for other in state.get("others", ()))
+        return Mask.__init__(self, Pattern(**state | {"others": others}))
 
 
 def causal(
@@ -147,14 +222,27 @@ def bidirectional(
 
 
 def build_mask(pattern: Pattern) -> Mask:
+    return _registered(checked(pattern))
+
+
+def _of_pairs(pattern: Pattern, heads: int, keys: int) -> Mask:
+    """Bounds alone would fit calls of other sizes than the pattern's."""
+    if pattern.dense is None:
+        pattern = pattern._replace(key_count=keys, head_count=heads if heads > 1 else 0)
+    return _registered(pattern)
+
+
+def _registered(pattern: Pattern) -> Mask:
     if "jax" in sys.modules and not _arrays.torch_is_watched():
         _register_with_jax()
-    return Mask(checked(pattern))
+    return Mask(pattern)
 
 
-def check_fit(mask: Mask, batch: int | None, queries: int, keys: int) -> None:
+def check_fit(
+    mask: Mask, batch: int | None, queries: int, keys: int, heads: int | None = None
+) -> None:
     if mask._has_arrays:
-        check_lengths(mask._pattern, batch, queries, keys)
+        check_lengths(mask._pattern, batch, queries, keys, heads)
 
 
 def lower(mask: Mask, queries: int, keys: int) -> Bounds:
@@ -168,9 +256,12 @@ def lower(mask: Mask, queries: int, keys: int) -> Bounds:
 
 
 def with_values(pattern: Pattern) -> Pattern:
-    arrays = {name: x for name in ARRAYS if is_array(x := getattr(pattern, name))}
+    if pattern.others:
+        pattern = pattern._replace(others=tuple(map(with_values, pattern.others)))
+    arrays = {name: x for name in OWN_ARRAYS if is_array(x := getattr(pattern, name))}
     if all(
-        type(x) is np.ndarray and x.ndim and x.dtype in (np.int64, bool) for x in arrays.values()
+        type(x) is np.ndarray and x.ndim and (x.dtype in (np.int64, bool) or name == "bits")
+        for name, x in arrays.items()
     ):
         return pattern
     if any(map(_arrays.is_traced, arrays.values())):
@@ -179,22 +270,13 @@ def with_values(pattern: Pattern) -> Pattern:
     return checked(pattern._replace(**on_host))
 
 
-def to_operands(mask: Mask) -> dict[str, Any]:
-    """Its `SIZES` and `ARRAYS` by name, for crossing a tracer."""
-    return dict(zip(Pattern._fields, mask._pattern, strict=True))
-
-
-def from_operands(operands: Mapping[str, Any]) -> Mask:
-    """From operands that now have values. Other entries are ignored."""
-    return Mask(with_values(Pattern(*(operands[name] for name in Pattern._fields))))
-
-
 @functools.cache
 def _register_with_jax() -> None:
     """Lets a Mask be an argument of a jitted function, which may run before any call of ours."""
 
     def flatten(mask: Mask) -> tuple[list[Any], tuple[Any, ...]]:
-        arrays = to_operands(mask)
+        arrays = mask._pattern._asdict()
+        arrays["others"] = [Mask(other) for other in arrays["others"]]
         static: list[Any] = [(name, arrays.pop(name), None) for name in SIZES]
         for name, x in arrays.items():
             # JAX would wrap these to 32 bits.
@@ -207,7 +289,8 @@ def _register_with_jax() -> None:
         fields: dict[str, Any] = {
             name: x if shape is None else np.reshape(x, shape) for name, x, shape in static
         }
-        leaves: dict[str, Any] = dict(zip(ARRAYS, arrays, strict=True))
+        leaves: dict[str, Any] = dict(zip(OWN_ARRAYS, arrays[:-1], strict=True))
+        leaves["others"] = tuple(other._pattern for other in arrays[-1])
         return Mask(Pattern(**leaves | fields))
 
     sys.modules["jax"].tree_util.register_pytree_node(Mask, flatten, unflatten)

@@ -13,7 +13,7 @@ OPEN = 2 * FAR  # a side of a window that no offset can close
 
 
 class Pattern(NamedTuple):
-    """A size of 0 and an array of None mean "not given". Pickles go by position: add at the end."""
+    """A size of 0 and an array of None mean "not given". Old pickles go by position."""
 
     window: int = 0
     keep_first: int = 0
@@ -30,18 +30,34 @@ class Pattern(NamedTuple):
     query_edges: Any = None  # (sequences + 1,) running totals, through all the batch rows
     key_edges: Any = None
     aligned: int = 0  # whether the last query of each of those sequences stands on its last key
+    tiles: Any = None  # with bits, see tiles.py; start and stop enclose them
+    bits: Any = None
+    dense: Any = None  # 4-D booleans that become tiles once they have values and whole lengths
+    key_count: int = 0  # what a dense mask or a rule was made for
+    head_count: int = 0
+    others: tuple[Any, ...] = ()  # patterns joined by `&`, none with others of its own
+    # `others` stays last, which is safe: only the first release pickled by position.
 
     def is_banded(self) -> bool:
         """Whether it is the same for every query, but for a shift."""
-        return not self.chunk and all(getattr(self, x) is None for x in ARRAYS if x != "offset")
+        return not (self.chunk or self.others) and all(
+            getattr(self, x) is None for x in OWN_ARRAYS if x != "offset"
+        )
+
+    def parts(self) -> list["Pattern"]:
+        return [self._replace(others=()), *self.others] if self.others else [self]
 
 
-SIZES = ("window", "keep_first", "chunk", "ahead", "aligned")
-ARRAYS = tuple(name for name in Pattern._fields if name not in SIZES)
+SIZES = ("window", "keep_first", "chunk", "ahead", "aligned", "key_count", "head_count")
+OWN_ARRAYS = tuple(name for name in Pattern._fields[:-1] if name not in SIZES)
+BYTES = ("bits", "dense")
 
 _PER_ROW = ("offset", "prefix")
 _PER_KEY = ("documents", "valid", "expiry")
 _EDGES = ("query_edges", "key_edges")
+_AXES = ("batch rows", "heads", "queries", "keys")
+_PAIRS = "the pattern"  # what messages call a dense mask or a rule
+_BY_PAIR = ("tiles", *BYTES)
 
 
 def is_array(value: Any) -> bool:
@@ -52,47 +68,63 @@ def checked(pattern: Pattern) -> Pattern:
     """With its arrays checked and copied. Traced ones are checked again once they have values."""
     pattern = Pattern(
         *[
-            value if value is None or name in SIZES else _snapshot(value, name)
+            value if value is None or name not in OWN_ARRAYS else _snapshot(value, name)
             for name, value in zip(Pattern._fields, pattern, strict=True)
         ]
     )
-    batch_name, batch = "", 1
-    for name, shape in _shapes(pattern):
-        rows = _batch_rows(name, shape)
-        if rows != 1:
-            if batch != 1 and rows != batch:
-                raise ValueError(f"{name} has {rows} batch rows; expected {batch} as {batch_name}")
-            batch_name, batch = name, rows
+    check_agreement(pattern)
     return pattern
 
 
-def check_lengths(pattern: Pattern, batch: int | None, queries: int, keys: int) -> None:
-    for name, shape in _shapes(pattern):
-        if name not in _PER_ROW:
-            unit, count = ("key", keys) if name in _PER_KEY else ("query", queries)
-            if shape[-1] != count:
-                raise ValueError(
-                    f"mask: {name} has length {shape[-1]}; expected {count}, one per {unit}"
-                )
-        rows = _batch_rows(name, shape)
-        if batch is not None and rows != 1 and rows != batch:
-            raise ValueError(f"mask: {name} has {rows} batch rows; expected q's {batch}")
+def check_agreement(pattern: Pattern) -> None:
+    """That its arrays, in all its parts, could fit one call."""
+    known: dict[str, tuple[str, int]] = {}
+    for part in pattern.parts():
+        for name, unit, count in _counts(part):
+            if unit == "batch rows" or pattern.others:
+                first, expected = known.setdefault(unit, (name, count))
+                if count != expected:
+                    raise ValueError(f"{name} has {count} {unit}; expected {expected} as {first}")
 
 
-def own_lengths(pattern: Pattern) -> tuple[int | None, int | None]:
-    """The numbers of queries and of keys, where its arrays fix them."""
-    found = {
-        name in _PER_KEY: shape[-1] for name, shape in _shapes(pattern) if name not in _PER_ROW
-    }
-    return found.get(False), found.get(True)
+def check_lengths(
+    pattern: Pattern, batch: int | None, queries: int, keys: int, heads: int | None
+) -> None:
+    wanted = dict(zip(_AXES, (batch, heads, queries, keys), strict=True))
+    for part in pattern.parts():
+        for name, unit, count in _counts(part):
+            expected = wanted[unit]
+            if expected is None or count == expected:
+                continue
+            if name == _PAIRS or unit == "batch rows":
+                owner = "k" if unit == "keys" else "q"
+                raise ValueError(f"mask: {name} has {count} {unit}; expected {owner}'s {expected}")
+            each = "key" if unit == "keys" else "query"
+            raise ValueError(
+                f"mask: {name} has length {count}; expected {expected}, one per {each}"
+            )
+
+
+def own_length(pattern: Pattern, unit: str) -> int | None:
+    """The number of "queries", "keys" or "heads", where its arrays fix it."""
+    counts = [count for part in pattern.parts() for _, x, count in _counts(part) if x == unit]
+    return counts[0] if counts else None
 
 
 def spelled(pattern: Pattern) -> str:
     """As the call that would make it."""
+    return " & ".join(map(_spelled_alone, pattern.parts()))
+
+
+def _spelled_alone(pattern: Pattern) -> str:
+    if pattern.key_count or pattern.dense is not None:
+        counts = {unit: count for _, unit, count in _counts(pattern)}
+        sizes = ", ".join(f"{counts[unit]} {unit}" for unit in _AXES if unit in counts)
+        return f"Mask.from_dense(<{sizes}>)"
     given = {
         name: _describe(name, value)
         for name, value in pattern._asdict().items()
-        if (value if name in SIZES else value is not None)
+        if (value is not None if name in OWN_ARRAYS else value)
     }
     maker = "causal" if pattern.start is None else "Mask.from_bounds"
     if given.pop("ahead", None):
@@ -114,9 +146,11 @@ def _snapshot(value: Any, name: str) -> Any:
         return value.clone() if _arrays.framework_name(value) == "torch" else value
 
     array = _arrays.to_numpy(value, name)
-    if not array.size:
+    if not array.size and name not in BYTES:
         array = array.astype(np.int64)  # an empty list reads as floats
     _check_form(array, name)
+    if name in BYTES:
+        return array.copy() if name == "dense" else array  # no caller holds the bits
     if name == "valid":
         if array.dtype != bool and ((array != 0) & (array != 1)).any():
             raise ValueError("valid holds integers other than 0 and 1; expected a boolean per key")
@@ -132,6 +166,8 @@ def _snapshot(value: Any, name: str) -> Any:
 
 
 def _check_form(array: Array, name: str) -> None:
+    if name in _BY_PAIR:
+        return  # their makers have checked them
     found = _arrays.type_name(array)
     if not (_arrays.holds_integers(array) or (found == "bool" and name in ("valid", "documents"))):
         expected = "booleans" if name == "valid" else "integers"
@@ -155,17 +191,24 @@ def _check_range(least: int, most: int, name: str) -> None:
         raise ValueError(f"{name} spans {least} to {most}; expected magnitudes up to 2**60")
 
 
-def _shapes(pattern: Pattern) -> list[tuple[str, Any]]:
-    fields: tuple[Any, ...] = pattern
-    return [
-        (name, value.shape)
-        for name, value in zip(Pattern._fields, fields, strict=True)
-        if is_array(value) and name not in _EDGES and value.ndim
-    ]
-
-
-def _batch_rows(name: str, shape: tuple[int, ...]) -> int:
-    return shape[0] if name in _PER_ROW or len(shape) == 2 else 1
+def _counts(pattern: Pattern) -> list[tuple[str, str, int]]:
+    """(name, unit, count) for each length that it fixes. One batch row or head serves all."""
+    found = [(_PAIRS, "keys", pattern.key_count)] if pattern.key_count else []
+    found += [(_PAIRS, "heads", pattern.head_count)] if pattern.head_count else []
+    for name in OWN_ARRAYS:
+        value = getattr(pattern, name)
+        if not is_array(value) or name in (*_EDGES, "tiles", "bits") or not value.ndim:
+            continue
+        if name == "dense":
+            units = zip(_AXES, value.shape, strict=True)
+            found += [(_PAIRS, unit, count) for unit, count in units if count != 1]
+            continue
+        shown = _PAIRS if pattern.key_count else name
+        if name not in _PER_ROW:
+            found.append((shown, "keys" if name in _PER_KEY else "queries", value.shape[-1]))
+        if (name in _PER_ROW or value.ndim == 2) and value.shape[0] != 1:
+            found.append((shown, "batch rows", value.shape[0]))
+    return found
 
 
 def _describe(name: str, value: Any) -> str:

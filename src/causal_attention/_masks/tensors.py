@@ -1,12 +1,12 @@
-"""Finds the bounds hidden in a dense mask, so that the kernel can skip tiles."""
+"""Makes a `Mask` of PyTorch's dense masks, so that the kernel can skip tiles."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import is_operand, to_numpy
+from .._torch_internals import in_forward_mode
 from .mask import EVERY_KEY, Mask
-from .pattern import Pattern
+from .tiles import from_visible
 
 
 def check_dense(dense: Tensor, name: str, target: tuple[int, ...], q: Tensor) -> None:
@@ -26,48 +26,27 @@ def check_dense(dense: Tensor, name: str, target: tuple[int, ...], q: Tensor) ->
 
 
 def split_dense(dense: Tensor, queries: int, keys: int) -> tuple[Mask, Tensor | None]:
-    """A 4-D mask, additive or boolean, as bounds and as the bias for what bounds cannot say."""
-    if dense.dtype != torch.bool:
+    """A 4-D mask as (mask, None) if it only shows and hides, or else as (every key, bias)."""
+    visible = dense if dense.dtype == torch.bool else _only_hiding(dense)
+    if visible is None:
         return EVERY_KEY, dense
-    if is_operand(dense) or not dense.numel() * keys:
-        return EVERY_KEY, as_bias(dense)
-    dense = without_repeats(dense)
-    visible = to_numpy(dense, "the mask")
-    # Eight keys to a byte make every later pass eight times shorter.
-    by_head = np.packbits(np.broadcast_to(visible, (*visible.shape[:3], keys)), axis=-1)
-    rows = np.bitwise_or.reduce(by_head, axis=1)
-    valid = np.unpackbits(np.bitwise_or.reduce(rows, axis=1), axis=-1, count=keys).astype(bool)
-    start, stop = _first_and_past_last(rows)
-
-    # The bounds enclose each row, so they equal it when they hold no more keys than it does.
-    valid_before = np.zeros((len(valid), keys + 1), np.int64)
-    np.cumsum(valid, axis=1, out=valid_before[:, 1:])
-    batch = np.arange(len(valid))[:, None]
-    enclosed = (valid_before[batch, stop] - valid_before[batch, start]).sum()
-    is_exact = enclosed * by_head.shape[1] == np.bitwise_count(by_head).sum(dtype=np.int64)
-
-    start, stop = (np.broadcast_to(bound, (len(valid), queries)) for bound in (start, stop))
-    mask = Mask(Pattern(start=start, stop=stop, valid=None if valid.all() else valid))
-    return mask, None if is_exact else as_bias(dense)
+    if is_operand(visible) or not visible.numel() * queries * keys:
+        return Mask.from_dense(visible), None
+    return Mask(from_visible(to_numpy(without_repeats(visible), "the mask"), queries, keys)), None
 
 
-def as_bias(visible: Tensor) -> Tensor:
-    return torch.where(visible, 0.0, -torch.inf)
+def _only_hiding(bias: Tensor) -> Tensor | None:
+    """Where it is 0, if it is known to be -inf everywhere else and takes no derivative."""
+    if is_operand(bias) or (bias.requires_grad and torch.is_grad_enabled()) or in_forward_mode():
+        return None
+    bias = without_repeats(bias)
+    for part in (bias[:1, :1, :1], bias):  # the first row gives most other biases away
+        visible = part == 0
+        if visible.count_nonzero() + part.isneginf().count_nonzero() != part.numel():
+            return None
+    return visible
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
     """Undoes `expand`."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-
-
-def _first_and_past_last(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the set bits of each packed row begin and end; (0, 0) where there are none."""
-    is_set = rows != 0
-    first = is_set.argmax(axis=-1, keepdims=True)
-    last = rows.shape[-1] - 1 - is_set[..., ::-1].argmax(axis=-1, keepdims=True)
-    first_bits, last_bits = (
-        np.unpackbits(np.take_along_axis(rows, byte, axis=-1), axis=-1) for byte in (first, last)
-    )
-    start = 8 * first[..., 0] + first_bits.argmax(axis=-1)
-    stop = 8 * last[..., 0] + 8 - last_bits[..., ::-1].argmax(axis=-1)
-    return start, np.where(last_bits.any(axis=-1), stop, 0)

@@ -29,11 +29,11 @@ def check_options(
     if mask is None:
         mask = PLAIN_CAUSAL
     elif isinstance(mask, Mask):
-        check_fit(mask, batch, queries, keys)
+        check_fit(mask, batch, queries, keys, heads)
     else:
         raise TypeError(
             f"mask is a {type(mask).__name__}; expected a Mask from causal(), bidirectional() or "
-            "Mask.from_bounds(). Pass a dense mask as bias, with -inf where a key is hidden"
+            "Mask.from_bounds(). Pass booleans through Mask.from_dense(), and numbers as bias"
         )
     if scale is not None:
         scale = _check_scale(scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arrays import check_finite
 from .._masks import EVERY_KEY, PLAIN_CAUSAL, TOP_LEFT_CAUSAL, Mask
-from .._masks.tensors import as_bias, check_dense, split_dense
+from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run
 from . import _jagged as jagged
 from ._arguments import check_floats
@@ -84,10 +84,9 @@ def attend(
     elif attn_mask is not None:
         check_dense(attn_mask, "attn_mask", (*leading, queries, keys), q)
         dense = _fold_mask(attn_mask, leading, has_heads)
-        if not is_causal:
-            mask, bias = split_dense(dense, queries, keys)
-        else:
-            bias = as_bias(dense) if dense.dtype == torch.bool else dense
+        mask, bias = split_dense(dense, queries, keys)
+        if is_causal:
+            mask = TOP_LEFT_CAUSAL if mask is EVERY_KEY else TOP_LEFT_CAUSAL & mask
 
     q, k, v = (_fold(x, has_heads) for x in (q, k, v))
     if not q.shape[1] and not k.shape[1]:  # no heads are as good as no batch

@@ -29,7 +29,8 @@ def attend(q: Any, k: Any, v: Any, ring: Ring, options: Options, return_lse: boo
     queries, keys = Zigzag.of_shards(tokens["q"], "q"), Zigzag.of_shards(tokens["k"], "k")
     mask = options.mask or PLAIN_CAUSAL
     try:
-        check_fit(mask, call.inputs[0].shape[0], queries.tokens, keys.tokens)
+        batch, heads = call.inputs[0].shape[:2]
+        check_fit(mask, batch, queries.tokens, keys.tokens, heads)
     except ValueError as error:
         raise ValueError(f"{error}. The mask describes the whole sequence, not a shard") from None
     bounds = lower(mask, queries.tokens, keys.tokens)

@@ -36,7 +36,9 @@ def visible_pairs(
 
 def _shows_a_key(mask: Mask, queries: int, keys: int) -> bool:
     """Exact, but for keys that expire among these queries: the kernel skips those by tiles."""
-    start, stop, _, kept, expiry = as_arrays(lower(mask, queries, keys), queries)
+    start, stop, _, kept, expiry, tiles, _ = as_arrays(lower(mask, queries, keys), queries)
+    if tiles is not None:
+        return bool(tiles.any())
     start, stop = np.clip(start, 0, keys), np.clip(stop, 0, keys)
 
     def live_before(key: np.ndarray) -> np.ndarray:

@@ -58,6 +58,18 @@ def check_unimplemented(module: Any, keywords: dict[str, Any]) -> None:
         warnings.warn(f"causal_attention ignores the unknown keyword {name}", stacklevel=2)
 
 
+def selection_mask(module: Any, attention_mask: Any, indices: Tensor) -> Any:
+    """The mask of a layer that selects its keys. Beside `indices` it passes the same as a 4-D mask,
+    which is all that eager attention reads, with the lowest float for a key that is left out."""
+    is_dense = isinstance(attention_mask, Tensor) and attention_mask.ndim == 4
+    if not is_dense or "indices" in _eager_parameters(type(module).__module__):
+        check_unimplemented(module, {"indices": indices})
+    if not attention_mask.is_floating_point():
+        return attention_mask
+    left_out = attention_mask == torch.finfo(attention_mask.dtype).min
+    return attention_mask.masked_fill(left_out, -torch.inf)
+
+
 def _eager_parameters(module_name: str) -> frozenset[str]:
     """A model's own eager function names every keyword that matters to it."""
     eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)

@@ -19,7 +19,13 @@ from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched, outside_graph
 from ._cached import Cached, as_tensor, pair_of
-from ._keywords import HARMLESS, check_unimplemented, says_causal, warn_if_documents_mix
+from ._keywords import (
+    HARMLESS,
+    check_unimplemented,
+    says_causal,
+    selection_mask,
+    warn_if_documents_mix,
+)
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
@@ -44,12 +50,15 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = None,
+    indices: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, tokens, dim). Returns (batch, tokens, heads, dim) and any weights."""
     if not HARMLESS.issuperset(keywords):
         served = _SERVING if "write_index" in keywords else ()
         check_unimplemented(module, {x: keywords[x] for x in keywords if x not in served})
+    if indices is not None:
+        attention_mask = selection_mask(module, attention_mask, indices)
     wants_weights = output_attentions or _records_weights()
     pair = None
     if type(key) is Cached or type(value) is Cached:
@@ -130,7 +139,7 @@ def _read_attention_mask(
         return causal(window=window) if is_causal else bidirectional(window=window), None
     if isinstance(attention_mask, ModelMask):
         if attention_mask.fits(*shape[2:]):
-            return attention_mask.mask, attention_mask.bias
+            return attention_mask.mask, None
         attention_mask = attention_mask.visible()  # it may still broadcast
     check_dense(attention_mask, "attention_mask", shape, q)
     return split_dense(attention_mask[(None,) * (4 - attention_mask.ndim)], *shape[2:])

@@ -74,8 +74,7 @@ def make_mask(
         batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
         allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
     )  # fmt: skip
-    mask, bias = split_dense(dense, q_length, kv_length)
-    return ModelMask(mask, shape, dtype, device, bias)
+    return ModelMask(split_dense(dense, q_length, kv_length)[0], shape, dtype, device)
 
 
 _make_mask_outside_graph: Callable[..., ModelMask] = torch.compiler.disable(make_mask)

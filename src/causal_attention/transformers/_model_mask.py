@@ -24,7 +24,6 @@ class ModelMask(StandIn):
         shape: tuple[int, int, int, int],
         dtype: torch.dtype,
         device: torch.device | str,
-        bias: Tensor | None = None,
         any_length: bool = False,
         chunk: int = 0,
     ) -> None:
@@ -32,7 +31,6 @@ class ModelMask(StandIn):
         self.shape = shape
         self.dtype = dtype
         self.device = device
-        self.bias = bias  # for what the mask cannot say
         self.any_length = any_length  # whether it holds for other lengths than its shape's
         self.chunk = chunk  # the block size, if this is the plain chunked causal mask
         # The last layer's cu_seq_lens tensors, and the mask that they led to.
@@ -47,16 +45,15 @@ class ModelMask(StandIn):
     def visible(self) -> Tensor:
         """Booleans (batch, 1, queries, keys)."""
         visible = torch.tensor(self.mask.to_dense(*self.shape[2:]), device=self.device)[:, None]
-        return (visible if self.bias is None else visible & (self.bias == 0)).expand(self.shape)
+        return visible.expand(self.shape)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Bounds live on the host and have no type, so they go anywhere as they are."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self._as_tensor().to(*args, **kwargs)
-        bias = None if self.bias is None else self.bias.to(like.device)
         return ModelMask(
-            self.mask, self.shape, like.dtype, like.device, bias, self.any_length, self.chunk
+            self.mask, self.shape, like.dtype, like.device, self.any_length, self.chunk
         )
 
     def _as_tensor(self) -> Tensor:

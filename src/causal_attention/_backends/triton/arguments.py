@@ -33,6 +33,8 @@ class Tables(NamedTuple):
     expiry: Any  # int32 (batch, keys), or None
     walks: Any  # int32 (batch, blocks, 4): a range of full tiles and a range in `partial_tiles`
     partial_tiles: Any  # int32
+    kinds: Any  # a View of the mask's own table of tiles, or None
+    bits: Any
     batch_step: int  # 0 where all batch rows share the mask, else 1
 
 

@@ -119,14 +119,14 @@ def _add_keys(
     first, lane = tile * config.key_tile, tl.arange(0, config.key_tile)[None, :]
     k = steps.load_keys(inputs.k, call, block, first, config.dim, config, partial).to(own.q.dtype)
     v = steps.load_keys(inputs.v, call, block, first, config.value_dim, config, partial).to(k.dtype)
-    dots = steps.product(own.q, tl.trans(k))
-    grad_weights = steps.product(own.grad_out, tl.trans(v))
+    dots = steps.product(own.q, tl.trans(k), config)
+    grad_weights = steps.product(own.grad_out, tl.trans(v), config)
     _, grad_dots = _through_softmax(
         dots, grad_weights, own, call, rows, first, lane, config, partial
     )
     if partial:
         k = steps.without_specials(k)
-    return steps.product(grad_dots.to(k.dtype), k, total)
+    return steps.product(grad_dots.to(k.dtype), k, config, total)
 
 
 @triton.jit
@@ -145,13 +145,13 @@ def _add_rows(
     first, lane = block.index * config.key_tile, tl.arange(0, config.key_tile)[:, None]
     row = tile * config.row_tile + tl.arange(0, config.row_tile)[None, :]
     rows = steps.find_rows(call, block, row, config)
-    dots = steps.product(k, tl.trans(noted.q))
-    grad_weights = steps.product(v, tl.trans(noted.grad_out))
+    dots = steps.product(k, tl.trans(noted.q), config)
+    grad_weights = steps.product(v, tl.trans(noted.grad_out), config)
     weights, grad_dots = _through_softmax(
         dots, grad_weights, noted, call, rows, first, lane, config, partial
     )
-    for_v = steps.product(weights.to(k.dtype), noted.grad_out, for_v)
-    return steps.product(grad_dots.to(k.dtype), noted.q, for_k), for_v
+    for_v = steps.product(weights.to(k.dtype), noted.grad_out, config, for_v)
+    return steps.product(grad_dots.to(k.dtype), noted.q, config, for_k), for_v
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton
 from torch import Tensor
 
 from ..._call import Plan
+from ..._precision import is_high
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_DIM = 256  # the most at which the sums of one tile fit in registers
@@ -36,6 +37,7 @@ class Config(NamedTuple):
     padded_value_dim: int
     scale_late: bool  # scores stay unscaled until the exponential, which saves a multiplication
     fast_tanh: bool  # the hardware's, good to 11 bits: enough for a half-precision result
+    products: str  # of float32 inputs: "ieee" or "tf32"
 
 
 # Widest padded dim -> (row tile, key tile, warps, stages). Registers bound the tiles and shared
@@ -88,7 +90,10 @@ def choose(stage: Stage, q: Tensor, v: Tensor, plan: Plan) -> Config:
     )
     scale_late = stage == "forward" and only_scaled and 1e-30 < plan.options.scale < 1e30
     fast_tanh = is_half and not INTERPRETED
-    return Config(row_tile, key_tile, warps, stages, group, *dims, *padded, scale_late, fast_tanh)
+    products = "tf32" if not is_half and is_high(plan.options.precision) else "ieee"
+    return Config(
+        row_tile, key_tile, warps, stages, group, *dims, *padded, scale_late, fast_tanh, products
+    )
 
 
 def padded_length(length: int) -> int:

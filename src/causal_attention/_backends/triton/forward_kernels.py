@@ -115,7 +115,7 @@ def _absorb(
     """Scores a tile, hides, updates the softmax and adds the values. Returns the state and V."""
     first, lane = tile * config.key_tile, tl.arange(0, config.key_tile)[None, :]
     k = steps.load_keys(inputs.k, call, block, first, config.dim, config, partial)
-    dots = steps.product(q, tl.trans(k.to(q.dtype)))
+    dots = steps.product(q, tl.trans(k.to(q.dtype)), config)
     scores, _ = steps.score(dots, call, rows, first, lane, config)
     if partial:
         scores = tl.where(steps.sees(call, rows, first + lane), scores, -INF)
@@ -133,7 +133,7 @@ def _absorb(
     v = steps.load_keys(inputs.v, call, block, first, config.value_dim, config, partial)
     v = v.to(q.dtype)
     addends = steps.without_specials(v) if partial else v
-    total = steps.product(weights.to(q.dtype), addends, state.total * rescale[:, None])
+    total = steps.product(weights.to(q.dtype), addends, config, state.total * rescale[:, None])
     return total, row_max, row_sum, v
 
 

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..._masks import TILE
 from .arguments import Call, View
 from .configs import padded_length
 from .walk import Block
 
 INF = tl.constexpr(float("inf"))
+_TILE = tl.constexpr(TILE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 _padded = triton.constexpr_function(padded_length)
@@ -102,9 +104,9 @@ def load_per_head(view: View, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """`total + a @ b`, summed in float32. Triton's default would round float32 inputs to TF32."""
-    return tl.dot(a, b, total, input_precision="ieee")
+def product(a: tl.tensor, b: tl.tensor, config: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
+    """`total + a @ b`, summed in float32."""
+    return tl.dot(a, b, total, input_precision=config.products)
 
 
 @triton.jit
@@ -141,11 +143,13 @@ def score(
 @triton.jit
 def sees(call: Call, rows: Rows, key: tl.tensor) -> tl.tensor:
     visible = ((rows.start <= key) | (key < call.kept)) & (key < rows.stop)
-    if call.settings.tables is not None:  # noqa: SIM102 (Triton would evaluate both sides of `and`)
+    if call.settings.tables is not None:
         if call.settings.tables.expiry is not None:
             batch = rows.batch * call.settings.tables.batch_step
             expiry = call.settings.tables.expiry + batch * call.keys + key
             visible &= rows.query < tl.load(expiry, key < call.keys, 0)
+        if call.settings.tables.kinds is not None:
+            visible &= _bit_is_set(call, rows, key)
     if call.settings.bias is not None:
         visible &= _load_bias(call, rows, key) != -INF
     return visible
@@ -169,6 +173,16 @@ def _mix(word: tl.tensor, salt: tl.tensor) -> tl.tensor:
     word = (word ^ (word >> 16)) * 0x21F0AAAD
     word = ((word ^ (word >> 15)) + salt) * 0x735A2D97
     return word ^ (word >> 15)
+
+
+@triton.jit
+def _bit_is_set(call: Call, rows: Rows, key: tl.tensor) -> tl.tensor:
+    place = address(
+        call.settings.tables.kinds, rows.batch, rows.head, rows.query // _TILE, key // _TILE
+    )
+    row = tl.load(place, key < call.keys, 0) * tl.minimum(call.queries, _TILE) + rows.query % _TILE
+    byte = tl.load(call.settings.tables.bits + row * (_TILE // 8) + key % _TILE // 8)
+    return ((byte.to(tl.int32) >> (key % 8)) & 1) != 0
 
 
 @triton.jit

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._call import Plan
-from ..._masks import Bounds, Mask
-from .arguments import Tables
+from ..._masks import EMPTY, FULL, TILE, Bounds, Mask
+from .arguments import Tables, View
 from .configs import Config
 
 _TILES_AT_ONCE = 2**22  # bounds the host memory that sorting takes
@@ -58,9 +58,14 @@ def on_device(
     if (place, tiling) not in found:
         limits, expiry = clip(bounds, q.shape[2], keys)
         if place not in found:
-            found[place] = _upload(limits, q), None if expiry is None else _upload(expiry, q)
-        walks, partial_tiles = sort_tiles(limits, expiry, bounds.kept, keys, tiling)
-        tensors = (*found[place], _upload(walks, q), _upload(partial_tiles, q))
+            arrays = limits, expiry, bounds.tiles, bounds.bits
+            found[place] = [None if x is None else _upload(x, q) for x in arrays]
+        walks, partial_tiles = sort_tiles(limits, expiry, bounds.kept, keys, tiling, bounds.tiles)
+        *per_token, kinds, bits = found[place]
+        if kinds is not None:
+            steps = zip(kinds.stride(), kinds.shape, strict=True)
+            kinds = View(kinds, *(stride if length > 1 else 0 for stride, length in steps))
+        tensors = (*per_token, _upload(walks, q), _upload(partial_tiles, q), kinds, bits)
         longest = (walks[..., 1::2] - walks[..., ::2]).sum(-1).max(initial=0)
         found[place, tiling] = Tables._make((*tensors, int(len(limits) > 1))), int(longest)
     return found[place, tiling]  # type: ignore[no-any-return]
@@ -68,8 +73,8 @@ def on_device(
 
 def clip(bounds: Bounds, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray | None]:
     """`Tables.limits` and `Tables.expiry`, within the tokens that exist and with one batch size."""
-    start, stop, position, _, expiry = bounds
-    batch = max(len(array) for array in (start, stop, position, expiry) if array is not None)
+    start, stop, position, _, expiry, tiles, _ = bounds
+    batch = max(len(array) for array in (start, stop, position, expiry, tiles) if array is not None)
     limits = np.empty((batch, queries, 3), np.int64)
     limits[..., 0], limits[..., 1] = start.clip(0, keys), stop.clip(0, keys)
     limits[..., 2] = position
@@ -79,7 +84,12 @@ def clip(bounds: Bounds, queries: int, keys: int) -> tuple[np.ndarray, np.ndarra
 
 
 def sort_tiles(
-    limits: np.ndarray, expiry: np.ndarray | None, kept: int, keys: int, tiling: Tiling
+    limits: np.ndarray,
+    expiry: np.ndarray | None,
+    kept: int,
+    keys: int,
+    tiling: Tiling,
+    kinds: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Tables.walks` and `Tables.partial_tiles`."""
     batch, queries, _ = limits.shape
@@ -89,6 +99,8 @@ def sort_tiles(
     )
     key = _extremes(np.arange(keys + -keys % tiling.key_tile)[None], tiling.key_tile)
     expires = _extremes(np.full((1, keys), queries) if expiry is None else expiry, tiling.key_tile)
+    if kinds is not None:  # all heads walk alike
+        some, every = (kinds != EMPTY).any(1), (kinds == FULL).all(1)
     blocks, tiles = query.least.shape[1], key.least.shape[1]
     if tiling.by_keys:
         blocks, tiles = tiles, blocks
@@ -103,6 +115,12 @@ def sort_tiles(
         of_rows = [_select(x, *owners, not tiling.by_keys) for x in (query, start, stop)]
         of_keys = [_select(x, *owners, tiling.by_keys) for x in (key, expires)]
         live, full = _classify(of_rows, of_keys, kept)
+        if kinds is not None:
+            # A tile of keys lies within one of the mask's, and a tile of rows within two.
+            row, column = owners[0][:, None] % len(kinds), of_keys[0].least // TILE
+            upper, lower = ((row, x // TILE, column) for x in of_rows[0])
+            live &= some[upper] | some[lower]
+            full &= every[upper] & every[lower]
         begin, end = _longest_runs(full & (not tiling.all_partial))
         tile = np.arange(tiles)
         partial = live & ((tile < begin[:, None]) | (tile >= end[:, None]))

@@ -27,7 +27,7 @@ class _Operands(NamedTuple):
     q: Array
     k: Array
     v: Array
-    arrays: dict[str, Array]  # the options', and the mask's traced ones
+    arrays: dict[str, Array]  # the options', and the mask's traced ones and bytes
     integers: dict[str, Array]  # the mask's others, as int64 with a last axis of 8 bytes
     numbers: Array
     seed: Array  # 32-bit words, low first
@@ -83,21 +83,37 @@ def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
 
 def _flatten(plan: Plan, q: Array, source: Source) -> _Operands:
     options = plan.options
-    named = options._asdict() | _masks.to_operands(options.mask)
+    named = options._asdict() | _masks.to_operands(options.mask, _join)
     arrays = {name: named[name] for name in ARRAY_OPTIONS}
-    integers = {}
+    integers, has_values = {}, True
     for name in _masks.ARRAYS:
         if is_traced(named[name]):
+            arrays[name], has_values = named[name], False
+        elif getattr(named[name], "dtype", None) in (np.uint8, np.bool_):
             arrays[name] = named[name]
         elif named[name] is not None:
             integers[name] = np.array(named[name], np.int64, order="C")[..., None].view(np.uint8)
-    if len(arrays) == len(ARRAY_OPTIONS):
+    if has_values:
         plan.bounds()  # raises here, not as an XLA error from inside the call
     if is_traced(options.scale):
         arrays["scale"], named["scale"] = options.scale, 0
     numbers = np.array([tuple(named[name] for name in _NUMBERS.names or ())], _NUMBERS)
     seed = _seed_words(options.seed) if options.dropout else None
     return _Operands(q, source.k, source.v, arrays, integers, numbers.view(np.uint8), seed)
+
+
+def _join(pieces: list[Any], in_bytes: bool) -> Array:
+    def flat(x: Any) -> Array:
+        if in_bytes:
+            return x.ravel().astype(np.uint8)
+        if not is_traced(x):
+            return np.array(x, np.int64).ravel().view(np.int32)
+        high = x >> 32 if x.dtype.itemsize == 8 else -(x < 0).astype(np.int32)
+        return jnp.stack([x.astype(np.int32), high.astype(np.int32)], -1).ravel()
+
+    if any(map(is_traced, pieces)):
+        return jnp.concatenate(list(map(flat, pieces)))
+    return np.concatenate(list(map(flat, pieces))).view(np.uint8 if in_bytes else np.int64)
 
 
 def _by_name(operands: _Operands) -> Arrays:

@@ -10,7 +10,7 @@ from .devices import sum_type
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     options, given, wide = plan.options, q.dtype, sum_type(q)
-    visible, ahead = (x[:, None] for x in dense_in_graph(options.mask, q, k))
+    visible, ahead = dense_in_graph(options.mask, q, k)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
     scores = _by_group(q * scale, k.transpose(2, 3))

@@ -64,7 +64,7 @@ def flatten(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
     options = plan.options
     named = {"q": q, "k": k, "v": v, "weights_only": plan.weights_only, "traced_scale": None}
     named.update(zip(Options._fields, options, strict=True))
-    named.update(_masks.to_operands(options.mask))
+    named.update(_masks.to_operands(options.mask, _join))
     if isinstance(options.scale, Tensor):
         named.update(scale=None, traced_scale=options.scale)
     if is_integer(options.seed) and options.seed >= 2**63:
@@ -80,6 +80,19 @@ def _as_tensor(value: Any) -> Tensor | None:
     return torch.tensor(value, device="cpu")
 
 
+def _join(pieces: list[Any], in_bytes: bool) -> Tensor:
+    dtype = torch.uint8 if in_bytes else torch.int64
+    flat: list[Any] = []
+    for piece in pieces:
+        if type(piece) is not int:
+            flat.append(_as_tensor(piece))
+        elif flat and isinstance(flat[-1], list):  # a run of numbers is one node of a graph
+            flat[-1].append(piece)
+        else:
+            flat.append([piece])
+    return torch.cat([torch.as_tensor(x).reshape(-1).to("cpu", dtype) for x in flat])
+
+
 def _by_name(operands: Sequence[Any]) -> dict[str, Any]:
     """The dispatcher leaves out trailing defaults."""
     return _DEFAULTS | dict(zip(_NAMES, operands, strict=False))
@@ -89,7 +102,7 @@ def _unflatten(operands: Sequence[Any]) -> tuple[Plan, Tensor, Source]:
     named = _by_name(operands)
     q, k, v = operands[:3]
     mask = named["mask"] = _masks.from_operands(named)
-    _masks.check_fit(mask, q.shape[0], q.shape[2], k.shape[2])
+    _masks.check_fit(mask, q.shape[0], q.shape[2], k.shape[2], q.shape[1])
     if named["traced_scale"] is not None:
         named["scale"] = check_finite(named["traced_scale"], "scale")
     elif named["scale"] is None:

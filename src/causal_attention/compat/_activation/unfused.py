@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._masks import visible_within
 from ..._plan import Plan, Source, differentiate_part, run_part, run_weights, seeded
 from ..._torch_internals import (
     in_forward_mode,
@@ -98,7 +99,9 @@ def _by_steps(plan: Plan, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> 
         kept = (run_weights(plan, q, k) != 0).to(wide) / (1 - options.dropout)
     k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     scores = q @ k.mT * options.scale + (0 if options.bias is None else options.bias)
-    hidden = ~torch.tensor(options.mask.to_dense(plan.queries, plan.keys))[:, None]
+    hidden = ~torch.tensor(
+        visible_within(plan.bounds(), slice(0, plan.queries), slice(0, plan.keys))
+    )
     hidden = hidden | scores.isneginf()
     # The lowest float, unlike -inf, leaves no NaN in a row that sees nothing.
     weights = scores.masked_fill(hidden, torch.finfo(wide).min).softmax(-1) * ~hidden
