@@ -145,12 +145,23 @@ def one_prompt_many_answers(n, b, i, p, j):
     return Case(Mask.from_bounds(0, p.ravel() + 1, expiry), ((j < prompt) | same_answer) & (j <= p))
 
 
+def dilated(n, b, i, p, j):
+    shift = n - i.size
+    rule = Mask.from_function(lambda b, h, i, j: (i + shift - j) % (b + 2) == 0, i.size, n, batch=2)
+    return Case(causal() & rule, (j <= p) & ((p - j) % (b + 2) == 0))
+
+
+def checkerboard(n, b, i, p, j):
+    visible = (i // 128 + j // 128) % 2 == 0
+    return Case(Mask.from_dense(visible[0]), visible)
+
+
 PATTERNS = [
     plain, top_left, negative_offset, offset_past_the_keys, offset_per_row, narrow_window,
     wide_window, kept_first, kept_past_a_tile, chunks, chunks_after_padding, prefix,
     prefix_and_window, documents, documents_and_window, left_padding, right_padding, holes,
     kept_first_with_padding, full, zigzag_shard, scattered_intervals, evicted_keys,
-    one_prompt_many_answers,
+    one_prompt_many_answers, dilated, checkerboard,
 ]  # fmt: skip
 
 

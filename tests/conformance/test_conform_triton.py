@@ -31,6 +31,21 @@ def test_more_tokens_than_32_bits_count_are_refused():
         ca.attention(q, k, k)
 
 
+@pytest.mark.parametrize("queries", [2, 140])
+def test_tiles_that_differ_by_head_hide_what_a_bias_would(queries):
+    q, k, v = (x.requires_grad_() for x in random_qkv(queries, 200, torch.float32, heads=2))
+    visible = torch.rand(q.shape[1], queries, 200, device=DEVICE) < 0.5
+    visible[0, :, :128] = False
+    found, expected = (
+        (out := ca.attention(q, k, v, **options), *torch.autograd.grad(out.sum(), (q, k, v)))
+        for options in (
+            {"mask": ca.causal() & ca.Mask.from_dense(visible)},
+            {"bias": torch.where(visible, 0, -torch.inf)},
+        )
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_pages_are_refused():
     cache = ca.PagedKVCache(64)
     with pytest.raises(NotImplementedError, match="PagedKVCache has no Triton kernel"):

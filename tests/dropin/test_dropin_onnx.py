@@ -41,6 +41,14 @@ def exported(module, example, axes, path, **options):
     return run
 
 
+def test_a_mask_of_tiles_is_exported(tmp_path):
+    mask = ca.Mask.from_dense(torch.rand(2, 140, 140) < 0.5)
+    module = Wrapped(lambda x: ca.attention(x, x, x, mask=mask))
+    first, second = torch.randn(2, 1, 2, 140, 4)
+    run = exported(module, (first,), [()], tmp_path / "model.onnx")
+    assert_close(run(second)[0], module(second))
+
+
 def every_option(q, k, v, valid, documents, n):
     key = torch.arange(k.shape[2])
     scores = {
@@ -56,6 +64,7 @@ def every_option(q, k, v, valid, documents, n):
         ca.causal(chunk=3, valid=valid),
         ca.bidirectional(window=(2, 1), documents=documents),
         ca.Mask.from_bounds(n[0], key[2:], expiry=key % 5),
+        ca.causal(valid=valid) & ca.Mask.from_dense(q[..., :1] + k[:, :1, None, :, 0] > 0),
     ]
     edges = [torch.stack([n[0] * 0, n[0], n[0] + more]) for more in (2, 4)]
     packed = [x[0].transpose(0, 1) for x in (q, k, v)]

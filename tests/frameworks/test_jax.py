@@ -93,10 +93,6 @@ def test_what_is_unsupported_raises():
     q, k, v = on_jax(inputs())
     with pytest.raises(ValueError, match="alibi needs a gradient"):
         jax.grad(lambda alibi: attention(q, k, v, alibi=alibi).sum())(jnp.zeros(2))
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda q: attention(q, k, v), (q,), (q,))
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        jax.grad(lambda q: jax.grad(lambda q: attention(q, k, v).sum())(q).sum())(q)
     with pytest.raises(TypeError, match="softcap is traced"):
         jax.jit(lambda softcap: attention(q, k, v, softcap=softcap))(1.0)
     with pytest.raises(ValueError, match="scale needs a gradient"):

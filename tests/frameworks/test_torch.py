@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from support import python_output
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from causal_attention import (
@@ -206,24 +205,6 @@ def test_export_with_a_dynamic_length(strict):
     shapes = [{2: tokens}] * 3 + [{0: tokens}]
     program = torch.export.export(Layer(), arguments(6), dynamic_shapes=shapes, strict=strict)
     assert_equal(program.module()(*arguments(11)), Layer()(*arguments(11)))
-
-
-def test_forward_mode_raises():
-    q, k, v = inputs(grad=False)
-    with pytest.raises(NotImplementedError):
-        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attention(q, k, forward_ad.make_dual(v, v))
-
-
-def test_second_derivatives_raise():
-    q, k, v = inputs()
-    (grad,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (grad.sum() + q.sum()).backward()
-    first = torch.func.grad(lambda q: attention(q, k, v).sum())
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.grad(lambda q: first(q).sum())(q)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("alibi", (2,)), ("scale", ())])

@@ -58,6 +58,17 @@ def test_float32_does_not_use_tf32(capability, dim):
         assert ".tf32" not in kernel.ptx, kernel.name
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_high_precision_uses_tf32(capability, dim):
+    for kernel in compile_within_limits(TRAINING, capability, torch.float32, dim, precision="high"):
+        assert ".tf32" in kernel.ptx, kernel.name
+
+
+def test_a_mask_of_tiles(capability):
+    mask = ca.Mask.from_dense(np.random.default_rng(0).random((8, 1024, 1024)) < 0.5)
+    compile_within_limits(TRAINING, capability, torch.bfloat16, 128, mask=mask)
+
+
 def test_every_option_at_once(capability):
     compile_within_limits(TRAINING, capability, torch.float16, 256, **every_option(1024, 1024))
 

@@ -18,6 +18,7 @@ VALID = np.stack([(KEY >= 60) & (KEY % 7 != 0), KEY < 90])
 SLOPES = [0.5, 0.1, 0.02, 0.0]
 SINKS = [1.0, -2.0, 4.0, -np.inf]
 START, STOP, EXPIRY = np.random.default_rng(0).integers(0, TOKENS + 1, (3, 2, TOKENS))
+PAIRS = np.random.default_rng(1).random((len(SLOPES), TOKENS, TOKENS)) < 0.5
 
 OPTIONS = {
     "plain": {},
@@ -36,6 +37,7 @@ OPTIONS = {
     "offset per row": {"mask": causal(offset=[30, -30]), "alibi": SLOPES},
     "not causal": {"mask": Mask.from_bounds(0, TOKENS), "alibi": [SLOPES, SLOPES[::-1]]},
     "any bounds": {"mask": Mask.from_bounds(START, STOP, EXPIRY)},
+    "tiles by head": {"mask": causal() & Mask.from_dense(PAIRS), "alibi": SLOPES},
     "softcap": {"softcap": 1.5, "scale": -0.7},
     "sinks": {"sinks": SINKS},
     "all together": {

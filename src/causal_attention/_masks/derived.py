@@ -91,7 +91,7 @@ def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
 
 
 def sees(bounds: Bounds, queries: int, row: Any, query: Any, key: Any) -> np.ndarray:
-    """Whether each of some queries sees its key in any head, from arrays of indices that broadcast."""
+    """Whether each of some queries sees its key in any head, from indices that broadcast."""
     start, stop, _, kept, expiry, tiles, bits = as_arrays(bounds, queries)
     start, stop = (bound[row % len(bound), query] for bound in (start, stop))
     visible = ((start <= key) | (key < kept)) & (key < stop)

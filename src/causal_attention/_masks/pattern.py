@@ -40,7 +40,7 @@ class Pattern(NamedTuple):
 
     def is_banded(self) -> bool:
         """Whether it is the same for every query, but for a shift."""
-        return not (self.chunk or self.others) and all(
+        return self.chunk == len(self.others) == 0 and all(
             getattr(self, x) is None for x in OWN_ARRAYS if x != "offset"
         )
 

@@ -27,21 +27,24 @@ def evaluate(rule: Rule, shape: tuple[int, int, int, int], like: Any) -> Pattern
     """`shape` is (batch, heads, queries, keys)."""
     if not callable(rule):
         raise TypeError(f"rule is a {type(rule).__name__}; expected a function of (b, h, i, j)")
-    if like is not None and not hasattr(like, "dtype"):
-        raise TypeError(f"like is a {type(like).__name__}; expected an array or None")
+    name = _arrays.framework_name(like)
+    if name == "numpy" and like is not None:
+        _arrays.to_numpy(like, "like")  # refuses what only stands for an array
     if 0 in shape:
         return Pattern(ahead=OPEN, dense=np.zeros(shape, bool))
-    name = _arrays.framework_name(like)
-    if _arrays.torch_is_watched() and _arrays.is_traced(sys.modules["torch"].empty(0)):
-        return _whole(rule, shape, _Indices("torch", like))
+    if _arrays.torch_is_watched():  # any tensor that the rule has captured may be an input
+        ways = [(_whole, "torch"), (_by_pieces, name)]
+    else:
+        # A rule written for FlexAttention may call PyTorch's functions on its indices.
+        ways = [(_by_pieces, name), (_by_pieces, "torch")]
+    (first, first_name), (second, second_name) = ways
     try:
-        return _by_pieces(rule, shape, _Indices(name, like))
+        return first(rule, shape, _Indices(first_name, like))
     except Exception as error:
-        if like is not None or "torch" not in sys.modules:
+        if name != "numpy" or "torch" not in sys.modules:
             raise
-        # A rule written for FlexAttention calls PyTorch's functions on its indices.
         with contextlib.suppress(Exception):
-            return _by_pieces(rule, shape, _Indices("torch", None))
+            return second(rule, shape, _Indices(second_name, like))
         raise error
 
 

@@ -13,6 +13,7 @@ from ..._call import ARRAY_OPTIONS, Plan, Source
 from ..._torch_internals import in_forward_mode, is_batched, is_recording, is_watched
 from .. import numpy
 from . import devices, operators
+from .operands import flatten
 
 xp = torch
 replay, transfer = devices.replay, devices.transfer
@@ -89,6 +90,8 @@ def attend(plan: Plan, q: Tensor, source: Source, want_lse: bool) -> tuple[Tenso
     if alibi is not None and needs_gradient(alibi):
         raise ValueError("alibi needs a gradient, which it cannot take; pass alibi.detach()")
     if in_forward_mode():
+        if placement is None:
+            return operators.attend_with_tangents(plan, q, k, v)
         _refuse_tangents(q, k, v, sinks, alibi, bias)
     if placement is not None:
         if is_recording():
@@ -130,7 +133,7 @@ def _refuse_tangents(*tensors: Any) -> None:
     if any(
         isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
-        raise NotImplementedError("attention has no forward-mode derivative; use reverse mode")
+        raise NotImplementedError("K and V in a cache have no forward-mode derivative")
 
 
 class _Eager(torch.autograd.Function):
@@ -152,11 +155,12 @@ class _Eager(torch.autograd.Function):
         if (
             torch.is_grad_enabled()
             or is_watched()
+            or in_forward_mode()
             or _are_special(*incoming)
             or any(map(is_batched, incoming))
         ):
             found = operators.differentiate(
-                (out, stats), incoming, operators.flatten(plan, q, k, v), learns_bias
+                (out, stats), incoming, flatten(plan, q, k, v), learns_bias
             )
         else:
             source = Source(k, v)

@@ -1,154 +1,40 @@
-"""Attention as PyTorch operators, for every tracer, transform and dispatch mode.
+"""Attention as PyTorch operators, for every tracer, transform and dispatch mode."""
 
-Operators take only tensors and numbers, so a plan crosses as a flat list of those.
-"""
-
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import _masks
-from ..._arrays import check_finite, is_integer
-from ..._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, Source
-from ..._torch_internals import exports_to_onnx, is_transforming
+from ..._call import Gradients, Plan
+from ..._torch_internals import exports_to_onnx, is_transforming, outside_graph
 from . import devices, onnx
+from .derivatives import attention_stage, gradients_stage, inputs_of, save, saved
 from .devices import empty_like_q, sum_type
+from .operands import NAMES, SCHEMA, by_name, flatten, mapped_one_by_one, unflatten
 
-_KINDS = {
-    **dict.fromkeys(("q", "k", "v"), "Tensor"),
-    **dict.fromkeys((*ARRAY_OPTIONS, "seed", *_masks.ARRAYS, "traced_scale"), "Tensor?"),
-    **dict.fromkeys(_masks.SIZES, "SymInt"),
-    **dict.fromkeys(NUMBER_OPTIONS, "float"),
-    "scale": "float?",
-    "weights_only": "bool",
-}
-# Saved programs hold these, in this order. Any other operand follows them, and has a default.
-_FIRST = [
-    "q",
-    "k",
-    "v",
-    "sinks",
-    "alibi",
-    "bias",
-    "seed",
-    "offset",
-    "prefix",
-    "documents",
-    "valid",
-    "expiry",
-    "start",
-    "stop",
-    "positions",
-    "window",
-    "keep_first",
-    "chunk",
-    "scale",
-    "softcap",
-    "dropout",
-    "weights_only",
-]
-_DEFAULTS = {x: None if kind[-1] == "?" else 0 for x, kind in _KINDS.items() if x not in _FIRST}
-_NAMES = (*_FIRST, *_DEFAULTS)
-_SCHEMA = ", ".join(
-    f"{_KINDS[name]} {name}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
-    for name in _NAMES
-)
-_INTEGER_ARRAYS = ("seed", *_masks.ARRAYS)
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # masks and seeds are read on the host
-
-
-def flatten(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
-    options = plan.options
-    named = {"q": q, "k": k, "v": v, "weights_only": plan.weights_only, "traced_scale": None}
-    named.update(zip(Options._fields, options, strict=True))
-    named.update(_masks.to_operands(options.mask, _join))
-    if isinstance(options.scale, Tensor):
-        named.update(scale=None, traced_scale=options.scale)
-    if is_integer(options.seed) and options.seed >= 2**63:
-        named["seed"] = options.seed - 2**64
-    return tuple(_as_tensor(named[x]) if x in _INTEGER_ARRAYS else named[x] for x in _NAMES)
-
-
-def _as_tensor(value: Any) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    if is_integer(value):
-        return torch.full((), value, dtype=torch.int64, device="cpu")
-    return torch.tensor(value, device="cpu")
-
-
-def _join(pieces: list[Any], in_bytes: bool) -> Tensor:
-    dtype = torch.uint8 if in_bytes else torch.int64
-    flat: list[Any] = []
-    for piece in pieces:
-        if type(piece) is not int:
-            flat.append(_as_tensor(piece))
-        elif flat and isinstance(flat[-1], list):  # a run of numbers is one node of a graph
-            flat[-1].append(piece)
-        else:
-            flat.append([piece])
-    return torch.cat([torch.as_tensor(x).reshape(-1).to("cpu", dtype) for x in flat])
-
-
-def _by_name(operands: Sequence[Any]) -> dict[str, Any]:
-    """The dispatcher leaves out trailing defaults."""
-    return _DEFAULTS | dict(zip(_NAMES, operands, strict=False))
-
-
-def _unflatten(operands: Sequence[Any]) -> tuple[Plan, Tensor, Source]:
-    named = _by_name(operands)
-    q, k, v = operands[:3]
-    mask = named["mask"] = _masks.from_operands(named)
-    _masks.check_fit(mask, q.shape[0], q.shape[2], k.shape[2], q.shape[1])
-    if named["traced_scale"] is not None:
-        named["scale"] = check_finite(named["traced_scale"], "scale")
-    elif named["scale"] is None:
-        named["scale"] = 1 / math.sqrt(q.shape[3])
-    options = Options(*(named[name] for name in Options._fields))
-    return Plan(options, q.shape[2], k.shape[2], 4, named["weights_only"]), q, Source(k, v)
-
-
-def _mapped_one_by_one(op: Any) -> Callable[..., Any]:
-    """Any operand may be mapped, masks and seeds too, and each slice equals its own call."""
-
-    def rule(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        def sliced(x: Any, axis: int | None, index: int) -> Any:
-            if axis is None:
-                return x
-            return x.select(axis, index) if info.batch_size else x.sum(axis, dtype=x.dtype)
-
-        slices = [
-            op(*(sliced(x, axis, index) for x, axis in zip(arguments, axes, strict=True)))
-            for index in range(info.batch_size or 1)
-        ]
-        results = tuple(torch.stack(x)[: info.batch_size] for x in zip(*slices, strict=True))
-        return results, (0,) * len(results)
-
-    return rule
 
 
 @torch.library.custom_op(
     "causal_attention::forward",
     mutates_args=(),
-    schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
 def forward_op(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return devices.forward(*_unflatten(operands), True, True)
+    return devices.forward(*unflatten(operands), True, True)
 
 
 @forward_op.register_fake
 def _(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = operands[:3]
-    out = empty_like_q(q, k.shape[2] if _by_name(operands)["weights_only"] else v.shape[3])
+    out = empty_like_q(q, k.shape[2] if by_name(operands)["weights_only"] else v.shape[3])
     lse = q.new_empty(q.shape[:3], dtype=sum_type(q))
     return out, lse, lse.new_empty((*lse.shape, 2))
 
 
-forward_op.register_vmap(_mapped_one_by_one(forward_op))
+forward_op.register_vmap(mapped_one_by_one(forward_op))
 
 
 def _define_backward(name: str, learns_bias: bool) -> Any:
@@ -156,22 +42,22 @@ def _define_backward(name: str, learns_bias: bool) -> Any:
     wanted = Gradients._fields[: 4 + learns_bias]
 
     def real(*arguments: Any) -> tuple[Tensor, ...]:
-        plan, q, source = _unflatten(arguments[4:])
+        plan, q, source = unflatten(arguments[4:])
         found = devices.backward(plan, q, source, arguments[:2], arguments[2:4], learns_bias)
         found = devices.in_own_types(found, plan, source)
         return tuple(q.new_empty(0) if x is None else x for x in found[: len(wanted)])
 
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
-        q, *others = map(_by_name(arguments[4:]).get, wanted)
+        q, *others = map(by_name(arguments[4:]).get, wanted)
         assert q is not None
         rest = (q.new_empty(0) if x is None else x.new_empty(x.shape) for x in others)
         return empty_like_q(q, q.shape[3]), *rest
 
-    schema = f"(Tensor out, Tensor stats, Tensor grad_out, Tensor grad_lse, {_SCHEMA})"
+    schema = f"(Tensor out, Tensor stats, Tensor grad_out, Tensor grad_lse, {SCHEMA})"
     schema += f" -> ({', '.join(['Tensor'] * len(wanted))})"
     op = torch.library.custom_op(name, real, mutates_args=(), schema=schema, tags=_TAGS)
     op.register_fake(fake)
-    op.register_vmap(_mapped_one_by_one(op))
+    op.register_vmap(mapped_one_by_one(op))
     return op
 
 
@@ -180,7 +66,7 @@ backward_with_bias_op = _define_backward("causal_attention::backward_with_bias",
 
 
 class _Backward(torch.autograd.Function):
-    """Stays in the graph, so that a second derivative raises instead of coming out as zero."""
+    """The kernel's gradients. Out and stats follow from the operands, so they get no derivative."""
 
     generate_vmap_rule = True
 
@@ -190,11 +76,30 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+        save(ctx, inputs)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Any:
-        raise NotImplementedError("attention has no second derivative")
+        _, _, _, grad_out, grad_lse, *operands = saved(ctx)
+        inputs, given = inputs_of(operands), dict(zip(Gradients._fields, incoming, strict=False))
+        weights = [
+            given[name] if name in given else torch.zeros_like(x) for name, x in inputs.items()
+        ]
+        stage = gradients_stage(operands).reverse()
+        *found, for_out, for_lse = stage([*inputs.values(), grad_out, grad_lse, *weights], operands)
+        named = dict(zip(inputs, found, strict=True))
+        return None, None, None, for_out, for_lse, *map(named.get, NAMES[: len(operands)])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        learns_bias, _, _, grad_out, grad_lse, *operands = saved(ctx)
+        inputs, given = inputs_of(operands), by_name(tangents[5:])
+        tensors = [*inputs.values(), grad_out, grad_lse, *map(given.get, inputs), *tangents[3:5]]
+        found = dict(
+            zip(inputs, gradients_stage(operands).forward()(tensors, operands), strict=True)
+        )
+        found.setdefault("sinks", operands[0].new_empty(0))
+        return tuple(found[name] for name in Gradients._fields[: 4 + learns_bias])
 
 
 class _Forward(torch.autograd.Function):
@@ -210,17 +115,22 @@ class _Forward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         out, _, stats = output
         ctx.mark_non_differentiable(stats)
-        ctx.save_for_backward(out, stats, *(x if isinstance(x, Tensor) else None for x in inputs))
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in inputs]
+        save(ctx, (out, stats, *inputs))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        operands, given = saved(ctx)[2:], by_name(tangents)
+        inputs = inputs_of(operands)
+        tensors = [*inputs.values(), *(given[name] for name in inputs)]
+        return *attention_stage(operands).forward()(tensors, operands), None
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> Any:
-        needs = dict(zip(_NAMES, ctx.needs_input_grad, strict=False))
+        needs = dict(zip(NAMES, ctx.needs_input_grad, strict=False))
         for name in ("alibi", "traced_scale"):
             if needs.get(name):
                 raise ValueError(f"{name} needs a gradient, which it cannot take; detach it")
-        out, stats, *tensors = ctx.saved_tensors
-        operands = [n if x is None else x for x, n in zip(tensors, ctx.numbers, strict=True)]
+        out, stats, *operands = saved(ctx)
         found = differentiate((out, stats), (grad_out, grad_lse), operands, needs["bias"])
         return tuple(getattr(found, name, None) for name in needs)
 
@@ -236,8 +146,17 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
     return out, lse
 
 
+@outside_graph
+def attend_with_tangents(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse, _ = _Forward.apply(*flatten(plan, q, k, v))
+    return out, lse
+
+
 def differentiate(
-    saved: Sequence[Tensor], incoming: Sequence[Tensor], operands: Sequence[Any], learns_bias: bool
+    results: Sequence[Tensor],
+    incoming: Sequence[Tensor],
+    operands: Sequence[Any],
+    learns_bias: bool,
 ) -> Gradients:
-    found = Gradients(*_Backward.apply(learns_bias, *saved, *incoming, *operands))
-    return found._replace(sinks=None) if _by_name(operands)["sinks"] is None else found
+    found = Gradients(*_Backward.apply(learns_bias, *results, *incoming, *operands))
+    return found._replace(sinks=None) if by_name(operands)["sinks"] is None else found
