@@ -81,6 +81,7 @@ class PagedAgainstLists(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.cache, self.lists = PagedKVCache(self.capacity), {}
+        self.promised = {}  # for a sequence that has had a window, the shortest cut that must work
 
     def pick(self, data):
         return data.draw(st.sampled_from(sorted(self.lists)))
@@ -93,7 +94,10 @@ class PagedAgainstLists(RuleBasedStateMachine):
     @rule(data=st.data())
     def fork(self, data):
         parent, free = self.pick(data), self.cache.free_tokens
-        self.lists[self.cache.fork(parent)] = list(self.lists[parent])
+        child = self.cache.fork(parent)
+        self.lists[child] = list(self.lists[parent])
+        if parent in self.promised:
+            self.promised[child] = self.promised[parent]
         assert self.cache.free_tokens == free
 
     @precondition(lambda self: self.lists)
@@ -108,8 +112,12 @@ class PagedAgainstLists(RuleBasedStateMachine):
     def truncate(self, data, back):
         sequence = self.pick(data)
         n = max(0, len(self.lists[sequence]) - back)
-        self.cache.truncate(sequence, n)
-        del self.lists[sequence][n:]
+        try:
+            self.cache.truncate(sequence, n)
+        except ValueError:
+            assert n < self.promised[sequence]
+        else:
+            del self.lists[sequence][n:]
 
     @precondition(lambda self: self.lists)
     @rule(data=st.data(), seed=seeds, window=st.sampled_from([None, 40]))
@@ -121,11 +129,19 @@ class PagedAgainstLists(RuleBasedStateMachine):
         try:
             out = self.cache.attend(q, k, v, ids, counts, mask=mask)
         except MemoryError:
-            assert self.cache.free_tokens == free < sum(counts) + 2 * PAGE * len(ids)
+            assert self.cache.free_tokens == free
+            # A call that widens a window needs some of the pages that counted as free.
+            assert free < sum(counts) + 2 * PAGE * len(ids) or (self.promised and window is None)
+            return
+        except ValueError:
+            assert window is None and self.promised.keys() & ids
             return
         for sequence, count, end in zip(ids, counts, np.cumsum(counts), strict=True):
             own = np.s_[:, end - count : end]
             self.lists[sequence] += as_tokens(k[own], v[own])
+            if count and window:
+                earliest = len(self.lists[sequence]) - min(count, ROLLBACK)
+                self.promised[sequence] = max(self.promised.get(sequence, 0), earliest)
             assert_same_bits(out[own], attend_to_list(q[own], self.lists[sequence], mask=mask))
 
     @invariant()

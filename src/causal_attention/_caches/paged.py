@@ -103,7 +103,9 @@ class PagedKVCache:
         added = _check_counts(counts, len(ids), call)
         store = self._store_for(call)
         window, kept = window_of(call.plan.options.mask)
-        for number, old in before.items():
+        for (number, old), count in zip(before.items(), added, strict=True):
+            if not count:
+                continue
             before[number] = Sequence(old.length, old.pages, window, kept, old.length)
             if old.window:
                 before[number].check_serves(
