@@ -14,7 +14,7 @@ from .._backends.reference import dropout_survivors
 from .._call import Plan
 from .._masks import as_arrays, visible_within
 
-_BLOCK_PAIRS = 2**20  # a second derivative holds some dozens of arrays of this size
+_BLOCK_PAIRS = 2**18  # a second derivative holds about a hundred arrays of this size
 _LEAST_ROWS = 8  # with fewer, reading K and V would outweigh the products
 
 

@@ -23,7 +23,7 @@ Join = Callable[[list[Any], bool], Any]
 
 def to_operands(mask: Mask, join: Join) -> dict[str, Any]:
     """Its `SIZES` and `ARRAYS` by name."""
-    named = dict(zip(Pattern._fields, mask._pattern, strict=True))
+    named: dict[str, Any] = dict(zip(Pattern._fields, mask._pattern, strict=True))
     integers: list[Any] = []
     in_bytes: list[Any] = []
     for other in named.pop("others"):

@@ -66,8 +66,8 @@ def is_array(value: Any) -> bool:
 
 def checked(pattern: Pattern) -> Pattern:
     """With its arrays checked and copied. Traced ones are checked again once they have values."""
-    pattern = Pattern(
-        *[
+    pattern = Pattern._make(
+        [
             value if value is None or name not in OWN_ARRAYS else _snapshot(value, name)
             for name, value in zip(Pattern._fields, pattern, strict=True)
         ]

@@ -99,10 +99,10 @@ def _number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
     """The kind of each (rows, bytes) tile. Those not met before join `kinds`."""
     flat = np.ascontiguousarray(by_tile).reshape(*by_tile.shape[:-2], -1)
     words = flat.view(np.int64)
-    numbers = words.any(-1).astype(np.int64)
+    numbers = np.where(words.any(-1), FULL, EMPTY)
     is_partial = (numbers == FULL) & (words != -1).any(-1)
     numbers[is_partial] = [kinds.setdefault(x.tobytes(), len(kinds) + 2) for x in flat[is_partial]]
-    return np.asarray(numbers)
+    return numbers
 
 
 def _stack(kinds: dict[bytes, int], rows: int) -> np.ndarray:

@@ -28,14 +28,14 @@ def _attend_with_tangents(weights_only: bool, primals: Any, tangents: Any) -> An
     names = tuple(moving)
 
     def push(fixed: Any, given: Any) -> Any:
-        _, operands = structure.unflatten(fixed)
+        _, operands = jax.tree.unflatten(structure, fixed)
         function = functools.partial(_by_blocks, weights_only, operands, None)
         return jax.jvp(
             function, (_chosen(operands, names),), (dict(zip(names, given, strict=True)),)
         )[1]
 
     def pull(fixed: Any, incoming: Any) -> Any:
-        (out, _, stats), operands = structure.unflatten(fixed)
+        (out, _, stats), operands = jax.tree.unflatten(structure, fixed)
         found = _gradients(weights_only, names, operands, (out, stats), tuple(incoming))
         return [found[name] for name in names]
 
@@ -116,5 +116,5 @@ def _by_blocks(weights_only: bool, operands: Operands, incoming: Any, moved: Arr
         return attend_block(jnp, jax.lax.stop_gradient, terms, shared | own, weights_only, incoming)
 
     each = jnp.arange(blocks) * rows, jax.tree.map(cut, (by_row, incoming))
-    out, lse = jax.lax.map(jax.checkpoint(on_block), each)  # type: ignore[attr-defined]
+    out, lse = jax.lax.map(jax.checkpoint(on_block), each)
     return joined(out).astype(q.dtype), joined(lse)

@@ -109,7 +109,7 @@ def _pull_back(outputs: Tensors, inputs: Tensors, incoming: Tensors) -> Tensors:
 
 
 def _terms_on(plan: Plan, q: Tensor, rows: slice) -> Terms:
-    visible, *rest = find_terms(plan, *q.shape[:2], rows, plan.options.alibi is not None)
+    visible, *rest = find_terms(plan, q.shape[0], q.shape[1], rows, plan.options.alibi is not None)
     return Terms(
         torch.tensor(visible, device=q.device),
         *(x if x is None else torch.tensor(x, dtype=sum_type(q), device=q.device) for x in rest),
@@ -135,7 +135,7 @@ class _OverBlocks(torch.autograd.Function):
     def forward(stage: Stage, *arguments: Any) -> tuple[Tensor, ...]:
         tensors = [x.detach() if x.requires_grad else x for x in arguments[: len(stage.inputs)]]
         plan, q, _ = unflatten(arguments[len(tensors) :])
-        step = rows_per_block(*q.shape[:2], plan.queries, plan.keys)
+        step = rows_per_block(q.shape[0], q.shape[1], plan.queries, plan.keys)
         totals: list[Any] = []
         for first in range(0, max(plan.queries, 1), step):
             rows = slice(first, min(first + step, plan.queries))

@@ -94,7 +94,13 @@ class _Backward(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Tensor) -> Any:
         learns_bias, _, _, grad_out, grad_lse, *operands = saved(ctx)
         inputs, given = inputs_of(operands), by_name(tangents[5:])
-        tensors = [*inputs.values(), grad_out, grad_lse, *map(given.get, inputs), *tangents[3:5]]
+        tensors = [
+            *inputs.values(),
+            grad_out,
+            grad_lse,
+            *(given[x] for x in inputs),
+            *tangents[3:5],
+        ]
         found = dict(
             zip(inputs, gradients_stage(operands).forward()(tensors, operands), strict=True)
         )
