@@ -116,9 +116,7 @@ def test_any_mask_that_only_hides_reaches_the_kernel_as_tiles(additive):
     q, k, v = randn(*[(2, 2, 150, 8)] * 3)
     mask = torch.rand(1, 2, 150, 150) < 0.5
     with kernel_calls() as plans:
-        assert_same_with_gradients(
-            (q, k, v, torch.where(mask, 0, -torch.inf) if additive else mask)
-        )
+        assert_same_with_gradients((q, k, v, mask.double().log() if additive else mask))
     assert [(plan.options.bias, plan.bounds().tiles.shape) for plan in plans] == [
         (None, (1, 2, 2, 2))
     ]

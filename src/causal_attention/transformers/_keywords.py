@@ -58,16 +58,26 @@ def check_unimplemented(module: Any, keywords: dict[str, Any]) -> None:
         warnings.warn(f"causal_attention ignores the unknown keyword {name}", stacklevel=2)
 
 
-def selection_mask(module: Any, attention_mask: Any, indices: Tensor) -> Any:
-    """The mask of a layer that selects its keys. Beside `indices` it passes the same as a 4-D mask,
-    which is all that eager attention reads, with the lowest float for a key that is left out."""
+def selection_mask(
+    module: Any, attention_mask: Any, indices: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """A mask and any bias, for a layer that selects its keys.
+
+    Beside `indices` it passes the same as a 4-D mask, with the lowest float for a key that is left
+    out. Eager attention reads only that, so a query that selects nothing averages all the values.
+    """
     is_dense = isinstance(attention_mask, Tensor) and attention_mask.ndim == 4
     if not is_dense or "indices" in _eager_parameters(type(module).__module__):
         check_unimplemented(module, {"indices": indices})
     if not attention_mask.is_floating_point():
-        return attention_mask
-    left_out = attention_mask == torch.finfo(attention_mask.dtype).min
-    return attention_mask.masked_fill(left_out, -torch.inf)
+        return attention_mask, None
+    lowest = torch.finfo(attention_mask.dtype).min
+    left_out = attention_mask == lowest
+    selects_nothing = left_out.all(-1, keepdim=True)
+    mask = attention_mask.masked_fill(left_out, -torch.inf).masked_fill_(selects_nothing, 0)
+    if not is_watched() and not selects_nothing.any():
+        return mask, None
+    return mask, selects_nothing.to(mask.dtype) * lowest
 
 
 def _eager_parameters(module_name: str) -> frozenset[str]:

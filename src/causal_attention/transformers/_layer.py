@@ -58,7 +58,9 @@ def attention_forward(
         served = _SERVING if "write_index" in keywords else ()
         check_unimplemented(module, {x: keywords[x] for x in keywords if x not in served})
     if indices is not None:
-        attention_mask = selection_mask(module, attention_mask, indices)
+        attention_mask, by_row = selection_mask(module, attention_mask, indices)
+        if by_row is not None:
+            position_bias = by_row if position_bias is None else position_bias + by_row
     wants_weights = output_attentions or _records_weights()
     pair = None
     if type(key) is Cached or type(value) is Cached:
