@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "simd/vectors.hpp"
 #include "sources/tile_bits.hpp"
 
 namespace attention {
@@ -116,12 +117,12 @@ class Reach {
     keys.begin = keys.relative(kept_) ? 0 : keys.relative(any_begin_);
     keys.end = keys.relative(any_end_);
     if (keys.relative(any_begin_) == kKeyTile) keys.end = std::min(keys.end, keys.relative(kept_));
-    return bits_ ? spanning(keys, bits_.in(tile).by_any) : keys;
+    return bits_ ? spanning(keys, true) : keys;
   }
 
   // Of `keys`, the span in which some query's bit is clear.
   TileKeys with_a_clear_bit(TileKeys keys) const {
-    return bits_ ? spanning(keys, ~bits_.in(keys.tile).by_all) : TileKeys{keys.tile};
+    return bits_ ? spanning(keys, false) : TileKeys{keys.tile};
   }
 
   // Of `keys`, those that some query's start hides, and those that some query's stop hides.
@@ -141,8 +142,11 @@ class Reach {
   }
 
  private:
-  static TileKeys spanning(TileKeys keys, KeySet some) {
-    some = some & KeySet::between(keys.begin, keys.end);
+  // The span of `keys` in which some query's bit is `value`. Out of line, for other masks' sake.
+  NOINLINE TileKeys spanning(TileKeys keys, bool value) const {
+    const TileBits::Seen& seen = bits_.in(keys.tile);
+    const KeySet some =
+        (value ? seen.by_any : ~seen.by_all) & KeySet::between(keys.begin, keys.end);
     return some.empty() ? TileKeys{keys.tile} : TileKeys{keys.tile, some.begin(), some.end()};
   }
 
@@ -157,7 +161,7 @@ class Reach {
   }
 
   // A block asks again after each tile that any of its panels sees, so the last gap is remembered.
-  __attribute__((noinline)) Index next_with_bits(Index tile) const {
+  NOINLINE Index next_with_bits(Index tile) const {
     if (gap_begin_ <= tile && tile <= gap_end_) return gap_end_;
     gap_begin_ = tile;
     while ((tile = next_in_bounds(tile)) != kNoTile && keys_in(tile).empty()) ++tile;
