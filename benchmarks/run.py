@@ -11,6 +11,7 @@ CPU_SUITES = [
     "prefill",
     "precision",
     "patterns",
+    "any_mask",
     "decode",
     "training",
     "scaling",

@@ -13,6 +13,7 @@ from torch._C._autograd import _profiler_enabled
 from torch._compile import _disable_dynamo as outside_graph  # the public one imports all of Dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map_only
 
 __all__ = ["is_transforming", "outside_graph", "tree_map_only"]
@@ -50,6 +51,11 @@ def is_recording() -> bool:
 
 def _traces_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def modes_only_set_a_device() -> bool:
+    """As `torch.set_default_device` does, with a function mode that records nothing."""
+    return all(type(x) is DeviceContext for x in torch.overrides._get_current_function_mode_stack())
 
 
 def in_forward_mode() -> bool:

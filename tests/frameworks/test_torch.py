@@ -302,3 +302,11 @@ def test_a_sequence_id_may_be_a_tensor():
     assert (pool.length(0), pool.free_tokens, len(pool)) == (3, 32, 1)
     pool.free(sequence)
     assert (pool.free_tokens, len(pool)) == (64, 0)
+
+
+def test_a_default_device_keeps_the_short_way(monkeypatch):
+    arguments = inputs(grad=False)
+    expected = attention(*arguments)
+    monkeypatch.delattr(operators, "attend")
+    with torch.device("cpu"):
+        assert_equal(attention(*arguments), expected)

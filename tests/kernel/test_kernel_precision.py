@@ -135,3 +135,14 @@ def test_the_caches_follow_the_setting(dtype, build):
     assert_same_bits(pool.attend(q, k, v, [pool.add()])[:, :, :-1], found)
     assert (0 < error_of(found, exact) < 4e-4) == (build != "neon")
     assert_same_bits(KVCache(dtype=dtype).attend(q, k, v, precision="highest")[:, :, :-1], exact)
+
+
+def test_a_mask_of_tiles():
+    q, k, v = random_inputs(0, 300, 400, 64, group=2)
+    visible = np.random.default_rng(0).random((2, 300, 400)) < 0.3
+    visible[..., 128:259] = False
+    mask = ca.Mask.from_dense(visible)
+    found = high(q, k, v, mask=mask)
+    assert error_of(found, attention_steps(q, k, v, visible=visible).output) < 4e-4
+    k[:, :, 128:259] = v[:, :, 128:259] = np.nan
+    assert_same_bits(high(q, k, v, mask=mask), found)

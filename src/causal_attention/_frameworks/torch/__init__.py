@@ -10,7 +10,13 @@ from torch.overrides import has_torch_function_variadic
 
 from ..._arrays import holds_integers, type_name
 from ..._call import ARRAY_OPTIONS, Plan, Source
-from ..._torch_internals import in_forward_mode, is_batched, is_recording, is_watched
+from ..._torch_internals import (
+    in_forward_mode,
+    is_batched,
+    is_recording,
+    is_watched,
+    modes_only_set_a_device,
+)
 from .. import numpy
 from . import devices, operators
 from .operands import flatten
@@ -126,7 +132,9 @@ def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
 
 def _are_special(*tensors: Tensor | None) -> bool:
     """Whether a subclass, such as a fake tensor, or a function mode has a say in the call."""
-    return has_torch_function_variadic(*tensors) or not _ORDINARY.issuperset(map(type, tensors))
+    if not _ORDINARY.issuperset(map(type, tensors)):
+        return True
+    return has_torch_function_variadic(*tensors) and not modes_only_set_a_device()
 
 
 def _refuse_tangents(*tensors: Any) -> None:
