@@ -91,6 +91,9 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+is_profiling = _profiler_enabled
+
+
 def profiled(kernel: _Function, name: str) -> _Function:
     """`kernel`, under `name` if a profiler runs. `record_function` would cost microseconds."""
     if not _profiler_enabled():

@@ -71,6 +71,17 @@ def forward(
     kernel.forward(plan, plan.bounds(), q, source, results, threads, share, high)
 
 
+def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, int], None]:
+    """`forward` for plain K and V and out alone, in the fewest steps."""
+    bounds, level, new = plan.bounds(), plan.options.precision, tuple.__new__
+
+    def run(q: Array, k: Array, v: Array, out: Array, threads: int) -> None:
+        source = new(Source, (k, v, None))
+        kernel.forward(plan, bounds, q, source, (out, None, None), threads, share, is_high(level))
+
+    return run
+
+
 def backward(
     plan: Plan,
     q: Array,

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._arrays import check_finite
 from .._masks import EVERY_KEY, PLAIN_CAUSAL, TOP_LEFT_CAUSAL, Mask
 from .._masks.tensors import check_dense, split_dense
-from .._plan import Options, Plan, Source, make_plan, read_inputs, run
+from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_plain
 from . import _jagged as jagged
 from ._arguments import check_floats
 
@@ -40,6 +40,8 @@ def scaled_dot_product_attention(
 
     The three tensors may instead be jagged nested tensors, (batch, heads, tokens*, dim).
     """
+    if attn_mask is None and dropout_p == 0.0 and _need_no_reshaping(query, key, value):
+        return run_plain(query, key, value, TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, scale)  # type: ignore[no-any-return]
     if not any(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         return attend(run, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if attn_mask is not None:
@@ -47,6 +49,25 @@ def scaled_dot_product_attention(
     q, k, v, mask = jagged.unpack(query, key, value, is_causal)
     out = attend(run, q, k, v, None, dropout_p, False, scale, enable_gqa, mask)
     return jagged.nested_like(query, out)
+
+
+def _need_no_reshaping(q: Any, k: Any, v: Any) -> bool:
+    if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested or k.is_nested or v.is_nested:
+        return False
+    if not (
+        q.dtype is k.dtype is v.dtype
+        and q.dtype.is_floating_point
+        and q.ndim == k.ndim == v.ndim == 4
+    ):
+        return False
+    (batch, heads, _, dim), (k_batch, k_heads, _, _), (v_batch, v_heads, _, width) = (
+        q.shape,
+        k.shape,
+        v.shape,
+    )
+    return bool(
+        batch == k_batch == v_batch and 0 < heads == k_heads == v_heads and dim > 0 and width > 0
+    )
 
 
 def attend(

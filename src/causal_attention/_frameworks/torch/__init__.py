@@ -13,6 +13,7 @@ from ..._call import ARRAY_OPTIONS, Plan, Source
 from ..._torch_internals import (
     in_forward_mode,
     is_batched,
+    is_profiling,
     is_recording,
     is_watched,
     modes_only_set_a_device,
@@ -122,6 +123,7 @@ def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
         or torch.is_autocast_enabled("cpu")
         or in_forward_mode()
         or devices.BACKEND
+        or is_profiling()
     ):
         return None
     try:

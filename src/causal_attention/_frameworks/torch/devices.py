@@ -85,12 +85,13 @@ def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
     batch, heads, queries, _ = q.shape
     width, has_one_layout = v.shape[3], heads == 1 or queries == 1
 
+    forward, chosen_or = cpu.prepared(plan, _share), _threads.chosen_or
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = (
             q.new_empty(batch, heads, queries, width) if has_one_layout else empty_like_q(q, width)
         )
-        kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
-        kernel(plan, q, Source(k, v), (out, None, None), _thread_count(), _share)
+        forward(q, k, v, out, chosen_or(torch.get_num_threads()))
         return out
 
     return attend
