@@ -33,3 +33,15 @@ def test_the_tiny_gpt_learns_as_it_does_on_sdpa(capsys):
     assert len(ours) == 50
     assert ours[-1] < 0.6 * ours[0]
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_readmes_lines_for_a_real_model():
+    """Its block is marked `py`, which keeps the download out of the quick tests."""
+    (code,) = re.findall(r"```py\n(.*?)```", PAGES[0].read_text(), re.S)
+    namespace = {}
+    try:
+        exec(code, namespace)
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    assert namespace["model"].config._attn_implementation == "causal_attention"
