@@ -15,6 +15,11 @@ from causal_attention.transformers._layer import attention_forward
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stays exact")
 
 
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()  # or it remembers frames that it gave up on in other tests
+
+
 def inputs():
     torch.manual_seed(0)
     return torch.randn(3, 1, 2, 300, 64)
