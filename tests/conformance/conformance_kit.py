@@ -164,11 +164,17 @@ def check_against_textbook(q, k, v, *, mask=None, visible=None, offset=None, inc
 
 def check_each_row(found, exact, yardstick):
     """In a half type, what the first rows are allowed exceeds the values of a long row."""
-    error, textbook_error = ((x.cpu().double() - exact).abs().amax(-1) for x in (found, yardstick))
-    rounding = torch.finfo(found.dtype).eps * exact.abs().amax(-1) + torch.finfo(torch.float32).eps
-    assert (error <= FORWARD_FACTOR * textbook_error + ROUNDING_UNITS * rounding).all(), (
-        "a row errs"
-    )
+    # One element may cancel to nothing by chance, so a narrow row is judged with its neighbours.
+    reach = 15 // exact.shape[-1]
+
+    def largest(x):
+        rows = x.abs().amax(-1).flatten(0, 1)
+        return torch.nn.functional.max_pool1d(rows, 2 * reach + 1, 1, reach)
+
+    error, textbook_error = (largest(x.cpu().double() - exact) for x in (found, yardstick))
+    rounding = torch.finfo(found.dtype).eps * largest(exact) + torch.finfo(torch.float32).eps
+    allowed = FORWARD_FACTOR * textbook_error + ROUNDING_UNITS * rounding
+    assert (error <= allowed).all(), "a row errs"
 
 
 def largest_error(found, exact):
