@@ -56,10 +56,11 @@ def test_a_print_of_a_float32_array_passes_with_a_note_on_the_format(judge):
 
 
 def test_a_program_runs_as_python_would_run_it(judge, tmp_path):
-    (tmp_path / "causal_attention.py").write_text(SOLUTION + "\nruns = []")
+    (tmp_path / "neighbour.py").write_text(SOLUTION + "\nruns = []")
     source = """\
 import atexit, sys, threading
-from causal_attention import causal_attention, runs
+from neighbour import causal_attention, runs
+assert "causal_attention" not in sys.modules  # a learner may well give a file that name
 assert not runs and sys.argv[1:] == [] and __file__.endswith("my solution.py")
 runs.append(1)
 (n, d), *rows = [[float(x) for x in line.split()] for line in sys.stdin.buffer]
