@@ -1,23 +1,26 @@
 // Python's arrays as Tensors. Each says what its elements are; nothing is guessed from their size.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <sys/mman.h>
-
 #include <array>
 #include <string>
 
+#include "bindings/python.hpp"  // Python.h must come first
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "call.hpp"
 
-namespace nb = nanobind;
-
 namespace attention {
+
+using python::as, python::Object, python::own, python::Owned, python::Raised;
 
 inline Type type_named(const std::string& name) {
   for (std::size_t type = 0; type < std::size(kTypes); ++type) {
     if (name == kTypes[type].name) return static_cast<Type>(type);
   }
-  throw nb::type_error(("the kernel cannot read " + name + " elements").c_str());
+  python::refuse(PyExc_TypeError, "the kernel cannot read " + name + " elements");
 }
 
 // Keeps the arrays of one call alive. NumPy's come through the buffer protocol, which describes
@@ -25,26 +28,26 @@ inline Type type_named(const std::string& name) {
 // of C functions or, where that will not do, as a capsule from `share`.
 class Arrays {
  public:
-  explicit Arrays(nb::handle share) : share_(share) {}
+  explicit Arrays(Object share) : share_(share) {}
   Arrays(const Arrays&) = delete;
   ~Arrays() {
     while (views_used_) PyBuffer_Release(&views_[--views_used_]);
-    while (capsules_used_) Py_DECREF(capsules_[--capsules_used_]);
+    while (capsules_used_) python::Release()(capsules_[--capsules_used_]);
   }
 
-  Tensor read(nb::handle array, int access = PyBUF_STRIDES) {
-    if (array.is_none()) return {};
-    Tensor tensor = PyObject_CheckBuffer(array.ptr()) ? from_buffer(array, access) : shared(array);
+  Tensor read(Object array, int access = PyBUF_STRIDES) {
+    if (array == Py_None) return {};
+    Tensor tensor = PyObject_CheckBuffer(array) ? from_buffer(array, access) : shared(array);
     for (int axis = 0; axis < tensor.axes; ++axis) {
       if (tensor.shape[axis] == 1) tensor.strides[axis] = 0;
     }
-    if (!tensor.data && elements(tensor)) throw nb::value_error("an array has no memory");
+    if (!tensor.data && elements(tensor)) throw std::invalid_argument("an array has no memory");
     return tensor;
   }
 
   // A fresh result takes a page fault every 4 KiB. NumPy asks for huge pages; PyTorch and XLA do
   // not.
-  Tensor result(nb::handle array) {
+  Tensor result(Object array) {
     const Tensor tensor = read(array, PyBUF_STRIDES | PyBUF_WRITABLE);
 #ifdef MADV_HUGEPAGE
     constexpr std::uintptr_t kHugePage = 2 << 20;
@@ -78,16 +81,17 @@ class Arrays {
   };
 
   // DLPack has no word for a view that negates its elements.
-  static bool describe_directly(nb::handle array, Shared& found) {
+  static bool describe_directly(Object array, Shared& found) {
     static PyObject *table_key = PyUnicode_InternFromString("__dlpack_c_exchange_api__"),
                     *negates_key = PyUnicode_InternFromString("is_neg");
-    const nb::object table = nb::getattr(array.type(), nb::handle(table_key), nb::none());
-    if (!PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api")) return false;
+    const Owned table(PyObject_GetAttr(reinterpret_cast<Object>(Py_TYPE(array)), table_key));
+    if (!table) PyErr_Clear();
+    if (!PyCapsule_IsValid(table.get(), "dlpack_exchange_api")) return false;
     const auto* exchange =
-        static_cast<const Exchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+        static_cast<const Exchange*>(PyCapsule_GetPointer(table.get(), "dlpack_exchange_api"));
     if (exchange->major_version != 1 || !exchange->describe) return false;
-    if (nb::cast<bool>(array.attr(nb::handle(negates_key))())) return false;
-    if (exchange->describe(array.ptr(), &found)) throw nb::python_error();
+    if (as<bool>(own(PyObject_CallMethodObjArgs(array, negates_key, nullptr)).get())) return false;
+    if (exchange->describe(array, &found)) throw Raised();
     return true;
   }
 
@@ -103,23 +107,23 @@ class Arrays {
   }
 
   static Tensor with_axes(int axes) {
-    if (axes > 4) throw nb::value_error("an array has more than four axes");
+    if (axes > 4) throw std::invalid_argument("an array has more than four axes");
     return {.axes = axes};
   }
 
-  static Type type_of_dtype(nb::handle array) {
+  static Type type_of_dtype(Object array) {
     // Naming a dtype takes longer than a small call.
     static PyObject *known = PyDict_New(), *key = PyUnicode_InternFromString("dtype");
-    const nb::object dtype = nb::getattr(array, nb::handle(key));
-    if (PyObject* type = PyDict_GetItem(known, dtype.ptr())) return Type(PyLong_AsLong(type));
-    const Type type = type_named(nb::str(dtype).c_str());
-    nb::handle{known}[dtype] = static_cast<int>(type);
+    const Owned dtype = own(PyObject_GetAttr(array, key));
+    if (PyObject* type = PyDict_GetItem(known, dtype.get())) return Type(PyLong_AsLong(type));
+    const Type type = type_named(as<std::string>(own(PyObject_Str(dtype.get())).get()));
+    if (PyDict_SetItem(known, dtype.get(), own(PyLong_FromLong(int(type))).get())) throw Raised();
     return type;
   }
 
-  Tensor from_buffer(nb::handle array, int access) {
+  Tensor from_buffer(Object array, int access) {
     Py_buffer& view = views_.at(views_used_);
-    if (PyObject_GetBuffer(array.ptr(), &view, access)) throw nb::python_error();
+    if (PyObject_GetBuffer(array, &view, access)) throw Raised();
     ++views_used_;
     Tensor tensor = with_axes(view.ndim);
     tensor.data = static_cast<char*>(view.buf);
@@ -129,19 +133,19 @@ class Arrays {
     return tensor;
   }
 
-  Tensor shared(nb::handle array) {
+  Tensor shared(Object array) {
     Shared direct;
     const Shared* given = &direct;
     if (!describe_directly(array, direct)) {
       PyObject*& capsule = capsules_.at(capsules_used_);
-      capsule = share_(array).release().ptr();
+      capsule = python::checked(PyObject_CallFunctionObjArgs(share_, array, nullptr));
       ++capsules_used_;
       given = static_cast<const Shared*>(PyCapsule_GetPointer(capsule, "dltensor"));
-      if (!given) throw nb::python_error();
+      if (!given) throw Raised();
     }
     constexpr int kCpu = 1, kPinned = 3;
     if (given->device != kCpu && given->device != kPinned) {
-      throw nb::value_error("an array is not on the CPU");
+      throw std::invalid_argument("an array is not on the CPU");
     }
     Tensor tensor = with_axes(given->axes);
     tensor.data = given->data ? given->data + given->byte_offset : nullptr;
@@ -153,7 +157,7 @@ class Arrays {
     return tensor;
   }
 
-  nb::handle share_;
+  Object share_;
   std::array<Py_buffer, kMost> views_;
   std::array<PyObject*, kMost> capsules_;
   int views_used_ = 0, capsules_used_ = 0;

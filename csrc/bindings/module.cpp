@@ -1,56 +1,56 @@
 // Reads the arguments of _backends/cpu.py into a Call, and runs it without the GIL.
 
-#include <pthread.h>
-#include <unistd.h>
-
 #include <exception>
 
-#include "bindings/arrays.hpp"
+#include "bindings/arrays.hpp"  // Python.h must come first
 #include "bindings/checks.hpp"
 #include "passes/team.hpp"
+#include "simd/processor.hpp"
 
 namespace attention {
 namespace {
 
-Py_ssize_t index_of(nb::handle tuple, const char* field) {
-  return nb::cast<Py_ssize_t>(tuple.attr("_fields").attr("index")(field));
+using python::item;
+
+Py_ssize_t index_of(Object tuple, const char* field) {
+  const Owned fields = own(PyObject_GetAttrString(tuple, "_fields"));
+  return as<Index>(own(PyObject_CallMethod(fields.get(), "index", "s", field)).get());
 }
 
 // A field of a named tuple. Its place is looked up once, which tells in a small call.
-#define FIELD(owner, name)                                                 \
-  [&]() -> nb::handle {                                                    \
-    static const Py_ssize_t index = index_of(owner, #name);                \
-    if (PyObject* item = PyTuple_GetItem(owner.ptr(), index)) return item; \
-    throw nb::python_error();                                              \
+#define FIELD(owner, name)                                  \
+  [&] {                                                     \
+    static const Py_ssize_t index = index_of(owner, #name); \
+    return item(owner, index);                              \
   }()
 
-PerQuery read_per_query(Arrays& arrays, nb::handle value) {
-  if (PyLong_Check(value.ptr())) return {{}, nb::cast<Index>(value)};
+PerQuery read_per_query(Arrays& arrays, Object value) {
+  if (PyLong_Check(value)) return {{}, as<Index>(value)};
   return {arrays.read(value)};
 }
 
 // An array, or else `Blocks`.
-Stored read_stored(Arrays& arrays, nb::handle given, bool of_keys) {
-  if (!PyTuple_Check(given.ptr())) return {arrays.read(given)};
+Stored read_stored(Arrays& arrays, Object given, bool of_keys) {
+  if (!PyTuple_Check(given)) return {arrays.read(given)};
   const Tensor bytes = arrays.read(FIELD(given, data), PyBUF_STRIDES | PyBUF_WRITABLE);
   Stored stored{bytes};
-  stored.type = type_named(nb::cast<const char*>(FIELD(given, element)));
+  stored.type = type_named(as<std::string>(FIELD(given, element)));
   stored.shape[2] *= kBlockKeys;
-  stored.shape[3] = nb::cast<int>(FIELD(given, dim));
+  stored.shape[3] = as<int>(FIELD(given, dim));
   check_blocks(bytes, stored, of_keys);
   stored.block_bytes = bytes.shape[3];
   return stored;
 }
 
-Source read_source(Arrays& arrays, nb::handle given) {
+Source read_source(Arrays& arrays, Object given) {
   Source source;
   source.k = read_stored(arrays, FIELD(given, k), true);
   source.v = read_stored(arrays, FIELD(given, v), false);
   source.keys = source.k.shape[2];
-  if (const nb::handle placement = FIELD(given, placement); !placement.is_none()) {
-    source.keys = nb::cast<Index>(FIELD(placement, keys));
-    source.kept = nb::cast<Index>(FIELD(placement, kept));
-    source.dropped = nb::cast<Index>(FIELD(placement, dropped));
+  if (const Object placement = FIELD(given, placement); placement != Py_None) {
+    source.keys = as<Index>(FIELD(placement, keys));
+    source.kept = as<Index>(FIELD(placement, kept));
+    source.dropped = as<Index>(FIELD(placement, dropped));
     source.pages = arrays.read(FIELD(placement, pages));
     source.page_starts = arrays.read(FIELD(placement, page_starts));
     source.query_starts = arrays.read(FIELD(placement, query_starts));
@@ -58,24 +58,23 @@ Source read_source(Arrays& arrays, nb::handle given) {
   return source;
 }
 
-Call read_call(Arrays& arrays, nb::handle plan, nb::handle bounds, nb::handle q,
-               nb::handle source) {
-  const nb::handle options = FIELD(plan, options);
+Call read_call(Arrays& arrays, Object plan, Object bounds, Object q, Object source) {
+  const Object options = FIELD(plan, options);
   Call call;
   call.q = arrays.read(q);
   call.source = read_source(arrays, source);
   call.alibi = arrays.read(FIELD(options, alibi));
   call.sinks = arrays.read(FIELD(options, sinks));
   call.bias = arrays.read(FIELD(options, bias));
-  call.scale = nb::cast<double>(FIELD(options, scale));
-  call.softcap = nb::cast<double>(FIELD(options, softcap));
-  call.dropout = nb::cast<double>(FIELD(options, dropout));
-  if (call.dropout) call.seed = nb::cast<std::uint64_t>(FIELD(options, seed));
-  call.weights_only = nb::cast<bool>(FIELD(plan, weights_only));
+  call.scale = as<double>(FIELD(options, scale));
+  call.softcap = as<double>(FIELD(options, softcap));
+  call.dropout = as<double>(FIELD(options, dropout));
+  if (call.dropout) call.seed = as<std::uint64_t>(FIELD(options, seed));
+  call.weights_only = as<bool>(FIELD(plan, weights_only));
   call.bounds = {read_per_query(arrays, FIELD(bounds, start)),
                  read_per_query(arrays, FIELD(bounds, stop)),
                  read_per_query(arrays, FIELD(bounds, position)),
-                 nb::cast<Index>(FIELD(bounds, kept)),
+                 as<Index>(FIELD(bounds, kept)),
                  arrays.read(FIELD(bounds, expiry)),
                  arrays.read(FIELD(bounds, tiles)),
                  arrays.read(FIELD(bounds, bits))};
@@ -83,22 +82,36 @@ Call read_call(Arrays& arrays, nb::handle plan, nb::handle bounds, nb::handle q,
 }
 
 // Python ends a daemon thread that asks for the GIL at exit by unwinding its stack, which would
-// abort the process from inside OpenMP or nanobind. Such a thread sleeps until the end instead.
+// abort the process from inside OpenMP. Such a thread sleeps until the end instead.
 void take_gil(PyThreadState* state) {
   struct SleepIfUnwound {
     bool unwound = true;
     ~SleepIfUnwound() {
-      while (unwound) pause();
+      while (unwound) std::this_thread::sleep_for(std::chrono::hours(1));
     }
   } guard;
   PyEval_RestoreThread(state);
   guard.unwound = false;
 }
 
+OpenMp read_openmp(Object given) {
+  if (given == Py_None) return {};
+  OpenMp openmp;
+  const auto point = []<class Function>(Function*& function, Object address) {
+    function = reinterpret_cast<Function*>(as<std::uint64_t>(address));
+  };
+  point(openmp.gnu_parallel, FIELD(given, gnu_parallel));
+  point(openmp.llvm_fork, FIELD(given, llvm_fork));
+  point(openmp.llvm_set_threads, FIELD(given, llvm_set_threads));
+  point(openmp.llvm_thread, FIELD(given, llvm_thread));
+  return openmp;
+}
+
 template <class Work>
-void run_without_gil(int threads, Work work) {
+void run_without_gil(int threads, Object runtime, Work work) {
+  const OpenMp openmp = read_openmp(runtime);
   PyThreadState* state = PyEval_SaveThread();
-  Team team(threads, [state] {
+  Team team(threads, openmp, [state] {
     take_gil(state);
     const bool interrupted = PyErr_CheckSignals() != 0;
     PyEval_SaveThread();
@@ -112,38 +125,37 @@ void run_without_gil(int threads, Work work) {
   }
   take_gil(state);
   if (failure) std::rethrow_exception(failure);
-  if (team.stopped()) throw nb::python_error();
+  if (team.stopped()) throw Raised();
 }
 
-void run_forward(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle source,
-                 nb::tuple results, int threads, nb::handle share, bool may_use_pairs) {
+void run_forward(Object plan, Object bounds, Object q, Object source, Object results, int threads,
+                 Object openmp, Object share, bool may_use_pairs) {
   Arrays arrays(share);
   Call call = read_call(arrays, plan, bounds, q, source);
-  call.out = arrays.result(results[0]);
-  call.lse = arrays.result(results[1]);
-  call.stats = arrays.result(results[2]);
+  call.out = arrays.result(item(results, 0));
+  call.lse = arrays.result(item(results, 1));
+  call.stats = arrays.result(item(results, 2));
   call.may_use_pairs = may_use_pairs;
   check_forward(call);
-  run_without_gil(threads, [&](Team& team) { forward(call, team); });
+  run_without_gil(threads, openmp, [&](Team& team) { forward(call, team); });
 }
 
-void run_backward(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle source,
-                  nb::tuple saved, nb::tuple incoming, nb::tuple outgoing, int threads,
-                  nb::handle share) {
+void run_backward(Object plan, Object bounds, Object q, Object source, Object saved,
+                  Object incoming, Object outgoing, int threads, Object openmp, Object share) {
   Arrays arrays(share);
   Call call = read_call(arrays, plan, bounds, q, source);
-  call.out = arrays.read(saved[0]);
-  call.stats = arrays.read(saved[1]);
-  const Gradients gradients{arrays.read(incoming[0]),   arrays.read(incoming[1]),
-                            arrays.result(outgoing[0]), arrays.result(outgoing[1]),
-                            arrays.result(outgoing[2]), arrays.result(outgoing[3]),
-                            arrays.result(outgoing[4])};
+  call.out = arrays.read(item(saved, 0));
+  call.stats = arrays.read(item(saved, 1));
+  const Gradients gradients{arrays.read(item(incoming, 0)),   arrays.read(item(incoming, 1)),
+                            arrays.result(item(outgoing, 0)), arrays.result(item(outgoing, 1)),
+                            arrays.result(item(outgoing, 2)), arrays.result(item(outgoing, 3)),
+                            arrays.result(item(outgoing, 4))};
   check_backward(call, gradients);
-  run_without_gil(threads, [&](Team& team) { backward(call, gradients, team); });
+  run_without_gil(threads, openmp, [&](Team& team) { backward(call, gradients, team); });
 }
 
-void run_transfer(nb::handle source, nb::handle k, nb::handle v, nb::handle first_keys, bool stores,
-                  int threads, nb::handle share) {
+void run_transfer(Object source, Object k, Object v, Object first_keys, bool stores, int threads,
+                  Object openmp, Object share) {
   Arrays arrays(share);
   const Tokens tokens{stores ? arrays.read(k) : arrays.result(k),
                       stores ? arrays.read(v) : arrays.result(v),
@@ -152,62 +164,34 @@ void run_transfer(nb::handle source, nb::handle k, nb::handle v, nb::handle firs
   call.q = tokens.k;
   call.source = read_source(arrays, source);
   check_transfer(call, tokens, stores);
-  run_without_gil(threads,
+  run_without_gil(threads, openmp,
                   [&](Team& team) { (stores ? store_tokens : fetch_tokens)(call, tokens, team); });
 }
 
 // For the benchmarks: how many of the threads a pass would use, and the work of each of its tasks.
-nb::tuple task_sizes(nb::handle plan, nb::handle bounds, nb::handle q, nb::handle source,
-                     bool is_backward, int threads) {
-  Arrays arrays{nb::none()};
+Owned task_sizes(Object plan, Object bounds, Object q, Object source, bool is_backward,
+                 int threads) {
+  Arrays arrays{Py_None};
   const Call call = read_call(arrays, plan, bounds, q, source);
   check_inputs(call);
-  Team team(threads, {});
-  nb::list sizes;
+  Team team(threads, {}, {});
+  const Owned sizes = own(PyList_New(0));
   for (const Index size : (is_backward ? backward_task_sizes : forward_task_sizes)(call, team))
-    sizes.append(size);
-  return nb::make_tuple(team.threads(), sizes);
+    python::append(sizes, own(PyLong_FromLongLong(size)));
+  return own(Py_BuildValue("iO", team.threads(), sizes.get()));
 }
 
-nb::list runnable_builds() {
-  nb::list builds;
-#if defined(PORTABLE_LANES16)
-  builds.append("lanes16");
-#elif defined(__aarch64__)
-  builds.append("neon");
-#else
-  builds.append("baseline");
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return builds;
-  builds.append("avx2");
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    builds.append("avx512");
-  }
-#endif
-  return builds;
+Owned instruction_sets() {
+  Owned names = own(PyList_New(0));
+  for (const char* name : runnable_builds()) python::append(names, own(PyUnicode_FromString(name)));
+  return names;
 }
 
 }  // namespace
 }  // namespace attention
 
-#define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
-
-DEFINE_MODULE(KERNEL_MODULE, module) {
-  module.def("forward", attention::run_forward);
-  module.def("backward", attention::run_backward);
-  module.def("transfer", attention::run_transfer);
-  module.def("task_sizes", attention::task_sizes);
-  module.def("runnable_builds", attention::runnable_builds);
-  module.def("avoid_openmp", [] { attention::openmp_is_stale = true; });
-#ifdef _OPENMP
-  module.attr("threaded") = true;
-  // A child would wait for ever on workers that fork did not copy, so they are let go first.
-  pthread_atfork(
-      [] {
-        if (!attention::openmp_is_stale) omp_pause_resource_all(omp_pause_soft);
-      },
-      nullptr, nullptr);
-#else
-  module.attr("threaded") = false;
-#endif
-}
+PYTHON_MODULE(KERNEL_MODULE, python::method<attention::run_forward>("forward"),
+              python::method<attention::run_backward>("backward"),
+              python::method<attention::run_transfer>("transfer"),
+              python::method<attention::task_sizes>("task_sizes"),
+              python::method<attention::instruction_sets>("runnable_builds"))

@@ -3,15 +3,14 @@
 // The interface is a versioned C ABI whose structs only grow at their ends. The few fields used
 // here are declared below, so that the build needs no JAX.
 
-#include <nanobind/nanobind.h>
-
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 
-namespace nb = nanobind;
+#include "bindings/python.hpp"  // Python.h must come first
 
 namespace {
+
+using python::append, python::Object, python::own, python::Owned;
 
 constexpr int kMajorVersion = 0, kMinorVersion = 3;
 constexpr int kMetadataExtension = 1, kStringAttribute = 4, kUnknownError = 2;
@@ -96,15 +95,30 @@ struct CallFrame {
 PyObject* receiver = nullptr;  // never released: XLA keeps the handler for good
 
 // (type, address, shape) of each.
-nb::list describe(const Buffers& buffers) {
-  nb::list described;
+Owned describe(const Buffers& buffers) {
+  Owned described = own(PyList_New(0));
   for (int64_t index = 0; index < buffers.count; ++index) {
     const Buffer& buffer = *buffers.items[index];
-    nb::list shape;
-    for (int64_t axis = 0; axis < buffer.rank; ++axis) shape.append(buffer.shape[axis]);
-    described.append(nb::make_tuple(buffer.type, reinterpret_cast<uintptr_t>(buffer.data), shape));
+    const Owned shape = own(PyList_New(0));
+    for (int64_t axis = 0; axis < buffer.rank; ++axis) {
+      append(shape, own(PyLong_FromLongLong(buffer.shape[axis])));
+    }
+    append(described,
+           own(Py_BuildValue("iNO", buffer.type, PyLong_FromVoidPtr(buffer.data), shape.get())));
   }
   return described;
+}
+
+// Clears Python's error, and returns its type and message.
+std::string take_error() {
+  Object type, value, traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  const Owned held[] = {Owned(type), Owned(value), Owned(traceback)};
+  const Owned text(PyObject_Repr(value));
+  const char* message = text ? PyUnicode_AsUTF8AndSize(text.get(), nullptr) : nullptr;
+  PyErr_Clear();
+  return message ? message : "an error in Python";
 }
 
 void* fail(const CallFrame& frame, const char* message) {
@@ -127,21 +141,24 @@ void* handle(CallFrame* frame) {
     return fail(*frame, "causal_attention expects one attribute, a string");
   }
   const Text& call = *static_cast<const Text*>(attributes.values[0]);
-  nb::gil_scoped_acquire lock;
+  const PyGILState_STATE lock = PyGILState_Ensure();
+  void* error = nullptr;
   try {
-    const nb::handle function = receiver;
-    function(nb::str(call.data, call.size), describe(frame->operands), describe(frame->results));
-    return nullptr;
-  } catch (const std::exception& error) {  // Python's too, KeyboardInterrupt included
-    return fail(*frame, error.what());
+    const Owned text = own(PyUnicode_FromStringAndSize(call.data, call.size));
+    own(PyObject_CallFunctionObjArgs(receiver, text.get(), describe(frame->operands).get(),
+                                     describe(frame->results).get(), nullptr));
+  } catch (const python::Raised&) {  // KeyboardInterrupt included
+    error = fail(*frame, take_error().c_str());
   }
+  PyGILState_Release(lock);
+  return error;
+}
+
+Owned handler_for(Object function) {
+  receiver = Py_NewRef(function);
+  return own(PyCapsule_New(reinterpret_cast<void*>(&handle), nullptr, nullptr));
 }
 
 }  // namespace
 
-NB_MODULE(_xla, module) {
-  module.def("handler_for", [](nb::object function) {
-    receiver = function.release().ptr();
-    return nb::capsule(reinterpret_cast<void*>(&handle));
-  });
-}
+PYTHON_MODULE(_xla, python::method<handler_for>("handler_for"))

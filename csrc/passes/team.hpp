@@ -1,4 +1,4 @@
-// Threads. OpenMP, because PyTorch's idle workers spin and would starve a pool of our own.
+// The threads of one call: how they share its tasks, round, and stop for Ctrl-C.
 #pragma once
 
 #include <atomic>
@@ -8,14 +8,12 @@
 #include <utility>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
 
 #include "call.hpp"
+#include "passes/threads.hpp"
 
 namespace attention {
 
@@ -54,9 +52,6 @@ class FloatMode {
   std::uint64_t saved_;
 };
 
-// Set where OpenMP may count on workers that a fork left behind. Each call then starts its own.
-inline bool openmp_is_stale = false;
-
 // A thread's next task. Looking at it early makes it this thread's.
 class Claim {
  public:
@@ -70,15 +65,11 @@ class Claim {
   Index task_ = -1;
 };
 
-// The threads of one call. Thread 0 is the caller's, and the only one that looks for Ctrl-C.
+// Thread 0 is the caller's, and the only one that looks for Ctrl-C.
 class Team {
  public:
-  Team([[maybe_unused]] int threads, std::function<bool()> interrupted)
-      : interrupted_(std::move(interrupted)) {
-#ifdef _OPENMP
-    threads_ = threads;
-#endif
-  }
+  Team(int threads, OpenMp openmp, std::function<bool()> interrupted)
+      : threads_(threads), openmp_(openmp), interrupted_(std::move(interrupted)) {}
 
   int threads() const { return threads_; }
   void limit_threads(Index most) {
@@ -104,15 +95,8 @@ class Team {
       if (thread == 0) wait_until(0, [&] { return finished == tasks; });
     };
     if (threads_ == 1) return serve(0);
-    if (openmp_is_stale) {
-      std::vector<std::jthread> helpers;
-      for (int thread = 1; thread < threads_; ++thread) helpers.emplace_back(serve, thread);
-      return serve(0);
-    }
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads_)
-    serve(omp_get_thread_num());
-#endif
+    if (openmp_) return openmp_.run(threads_, std::ref(serve));
+    Pool::instance().run(threads_, std::ref(serve));
   }
 
   bool should_stop(int thread) {
@@ -140,7 +124,8 @@ class Team {
   // A poll takes the GIL, which a busy Python thread gives up only after 5 ms.
   static constexpr std::chrono::milliseconds kPollInterval{200};
 
-  int threads_ = 1;
+  int threads_;
+  OpenMp openmp_;
   std::function<bool()> interrupted_;
   const FloatMode* caller_mode_ = nullptr;
   Clock::time_point next_poll_ = Clock::now() + kPollInterval;

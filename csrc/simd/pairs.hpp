@@ -2,10 +2,7 @@
 #pragma once
 
 #include "simd/elements.hpp"
-
-#if defined(ISA_AVX2) || defined(ISA_AVX512)
-#include <cpuid.h>
-#endif
+#include "simd/processor.hpp"
 
 namespace attention {
 
@@ -23,11 +20,7 @@ constexpr bool kMayHaveVnni = true;
 
 // It is a matter of one instruction, which gives the same bits, so it needs no build of its own.
 inline bool has_vnni() {
-  static const bool found = [] {
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    __get_cpuid_count(7, kVectorBytes == 64 ? 0 : 1, &a, &b, &c, &d);
-    return kVectorBytes == 64 ? c >> 11 & 1 : a >> 4 & 1;
-  }();
+  static const bool found = kVectorBytes == 64 ? Leaf(7, 0).c >> 11 & 1 : Leaf(7, 1).a >> 4 & 1;
   return found;
 }
 #else

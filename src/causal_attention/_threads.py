@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 
 from ._arrays import check_integer
 
@@ -62,14 +63,16 @@ def cgroup_quotas(membership: str, root: str) -> list[int]:
     return quotas
 
 
-def inherits_openmp() -> bool:
-    """Whether this process is a fork that may hold an OpenMP runtime whose workers are gone."""
+def is_fork() -> bool:
+    """Whether this process was forked and has run no other program since. Only Linux tells."""
     status = _read("/proc/self/stat").rpartition(")")[2].split()
-    is_fork = bool(status) and int(status[6]) & 0x40  # PF_FORKNOEXEC
-    return bool(is_fork) and "libgomp" in _read("/proc/self/maps")  # LLVM's copes by itself
+    return bool(status and int(status[6]) & 0x40)  # PF_FORKNOEXEC
 
 
 def _read(path: str) -> str:
+    """One of Linux's files about the process, or nothing."""
+    if sys.platform != "linux":
+        return ""
     try:
         with open(path, errors="replace") as file:  # pathlib would slow the command's start
             return file.read()
@@ -77,5 +80,6 @@ def _read(path: str) -> str:
         return ""
 
 
-# A forked worker often pins itself to fewer CPUs than its parent had.
-os.register_at_fork(after_in_child=_allowed_cpus.cache_clear)
+if sys.platform != "win32":
+    # A forked worker often pins itself to fewer CPUs than its parent had.
+    os.register_at_fork(after_in_child=_allowed_cpus.cache_clear)

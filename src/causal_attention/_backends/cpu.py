@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 from .._arrays import Array
 from .._call import Gradients, Plan, Source
 from .._precision import is_high
-from .._threads import inherits_openmp
+from .openmp import runtime
 
 Share = Callable[[Any], Any]  # makes a DLPack capsule of an array that is not NumPy's
 
-_INHERITS_OPENMP = inherits_openmp()  # asked before the kernel loads it too
 _kernel_baseline = importlib.import_module("causal_attention._kernel_baseline")
 
 
@@ -43,16 +41,6 @@ def _choose_build() -> str:
 
 INSTRUCTION_SET = _choose_build()
 kernel = load_build(INSTRUCTION_SET)
-if _INHERITS_OPENMP:
-    _kernel_baseline.avoid_openmp()
-    kernel.avoid_openmp()
-THREADED: bool = kernel.threaded
-if not THREADED:
-    warnings.warn(
-        "causal-attention was built without OpenMP, so it runs on one thread",
-        RuntimeWarning,
-        stacklevel=1,
-    )
 
 
 def _refuse(value: object) -> None:
@@ -68,7 +56,7 @@ def forward(
     share: Share = _refuse,
 ) -> None:
     high = is_high(plan.options.precision)
-    kernel.forward(plan, plan.bounds(), q, source, results, threads, share, high)
+    kernel.forward(plan, plan.bounds(), q, source, results, threads, runtime(), share, high)
 
 
 def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, int], None]:
@@ -77,7 +65,9 @@ def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, 
 
     def run(q: Array, k: Array, v: Array, out: Array, threads: int) -> None:
         source = new(Source, (k, v, None))
-        kernel.forward(plan, bounds, q, source, (out, None, None), threads, share, is_high(level))
+        kernel.forward(
+            plan, bounds, q, source, (out, None, None), threads, runtime(), share, is_high(level)
+        )
 
     return run
 
@@ -92,7 +82,9 @@ def backward(
     threads: int,
     share: Share = _refuse,
 ) -> None:
-    kernel.backward(plan, plan.bounds(), q, source, saved, incoming, gradients, threads, share)
+    kernel.backward(
+        plan, plan.bounds(), q, source, saved, incoming, gradients, threads, runtime(), share
+    )
 
 
 def transfer(
@@ -105,4 +97,4 @@ def transfer(
     share: Share = _refuse,
 ) -> None:
     """Stores k and v in a source of blocks, or fills them from it."""
-    kernel.transfer(source, k, v, first_keys, stores, threads, share)
+    kernel.transfer(source, k, v, first_keys, stores, threads, runtime(), share)

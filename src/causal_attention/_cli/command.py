@@ -92,8 +92,8 @@ def _answer(arguments: Arguments, inputs: Given) -> int:
 
 
 def _version() -> str:
-    from .._backends.cpu import INSTRUCTION_SET, THREADED
+    from .._backends.cpu import INSTRUCTION_SET
     from .._threads import get_num_threads
 
-    threads = get_num_threads() if THREADED else 1
+    threads = get_num_threads()
     return f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(threads, 'thread')})"
