@@ -1,22 +1,22 @@
-"""The transcripts that the command's pages show are what it prints."""
+"""The transcripts in the README and the docs are what the command prints."""
 
 import re
 import shlex
 import shutil
 
-import pytest
 from command_support import ROOT, run
+from manual import blocks, each_page
 
 from causal_attention._cli import limits
 from causal_attention.learn import limits as learn_limits
 
-PAGES = ["command.md", "walkthrough.md", "learning.md"]
-
 
 def transcripts(page):
     """(command line, output) for each `$` line of each console block."""
-    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return [entry.split("\n", 1) for block in blocks for entry in ("\n" + block).split("\n$ ")[1:]]
+    for block in blocks(page, "console"):
+        assert block.code.startswith("$ ")
+        for entry in block.code.removeprefix("$ ").split("\n$ "):
+            yield entry.partition("\n")[::2]
 
 
 def play(line):
@@ -34,11 +34,10 @@ def play(line):
     return warnings + stream
 
 
-@pytest.mark.parametrize("page", PAGES)
+@each_page("console")
 def test_shown_output_is_true(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    assert transcripts(page)
     for line, shown in transcripts(page):
         assert play(line).rstrip("\n") == shown.rstrip("\n"), line
 
