@@ -1,10 +1,13 @@
 # Every target sets up what it needs in .venv. PYTHON picks the interpreter, 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+SCRIPT := PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts
+PYTHON_SOURCES := $(shell find src -name '*.py')
 KERNEL_SOURCES := $(wildcard csrc/*.hpp csrc/*/*)
 CXX_SOURCES := $(KERNEL_SOURCES) benchmarks/limits.cpp
 
-.PHONY: run test test-slow test-triton test-sanitize test-clang test-lanes16 test-neon lint format bench gpu
+.PHONY: run test test-slow test-triton test-sanitize test-clang test-lanes16 test-oldest \
+	wheels test-wheels test-windows build-macos docs lint format bench gpu
 
 run: .venv/built
 	@$(BIN)/causal-attention examples/identity.txt
@@ -18,8 +21,30 @@ test-slow: .venv/built .venv/group-test
 test-triton: .venv/built .venv/group-test
 	CAUSAL_ATTENTION_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/pytest tests/conformance
 
-test-sanitize test-clang test-lanes16 test-neon: test-%: .venv/group-test
-	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/test-kernel-build.sh $*
+test-sanitize test-clang test-lanes16: test-%: .venv/group-test
+	$(SCRIPT)/test-kernel-build.sh $*
+
+test-oldest: build/wheel-x86_64/done
+	$(SCRIPT)/test-oldest.sh dist/*x86_64.whl
+
+# These need x86-64 Linux and micromamba. docs/installing.md says what else the tests need.
+wheels: build/wheel-x86_64/done build/wheel-aarch64/done
+
+test-wheels: wheels .venv/group-test
+	$(SCRIPT)/test-wheel.sh x86_64
+	$(SCRIPT)/test-wheel.sh aarch64
+
+test-windows: build/wheel-windows/done
+	$(SCRIPT)/test-wheel.sh windows
+
+build-macos: build/wheel-macos/done
+
+build/wheel-%/done: .venv/group-wheels CMakeLists.txt scripts/build-wheel.sh $(KERNEL_SOURCES) $(PYTHON_SOURCES)
+	$(SCRIPT)/build-wheel.sh $*
+	@touch $@
+
+docs: .venv/group-docs
+	$(BIN)/python scripts/build_docs.py
 
 lint: .venv/group-lint .venv/group-test
 	$(BIN)/ruff check

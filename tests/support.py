@@ -28,6 +28,13 @@ EDGES = [1, 2, 7, 8, 9, 23, 24, 25, 63, 64, 65, 127, 128, 129, 200, 767, 768, 76
 seeds = st.integers(0, 2**32)
 types = st.sampled_from(TYPES)
 
+# For `run_python`.
+PRELUDE = """
+import os, threading, numpy as np, causal_attention as ca
+x = np.random.default_rng(0).standard_normal((4, 300, 32), np.float32)
+endless = np.broadcast_to(x[0, 0], (3_000_000, 32))  # hours of work
+"""
+
 
 def examples(count):
     return max(3, round(count * EFFORT))

@@ -40,8 +40,8 @@ def attention(
             PyTorch or JAX. The result is of the same kind and type.
         k: (..., keys, dim). With fewer heads than q, consecutive query heads share one.
         v: (..., keys, value dim).
-        mask: from `causal`, `bidirectional` or `Mask.from_bounds`. By default it is causal, and the
-            last query stands on the last key.
+        mask: from `causal`, `bidirectional` or a `Mask.from_` method. By default it is causal, and
+            the last query stands on the last key.
         scale: multiplies `q . k`; `1 / sqrt(dim)` by default.
         softcap: bounds each score s to `softcap * tanh(s / softcap)`.
         alibi: (heads,) or (batch, heads) slopes; a score loses slope times distance.

@@ -34,6 +34,8 @@ def test_bad_input_ends_the_process_with_status_2():
     [([], 2), ([], 3000), (["--explain"], 2), (["--version"], 2), (["-o", "/dev/stdout"], 2)],
 )
 def test_a_closed_pipe_is_quiet(options, rows):
+    if "-o" in options and not os.path.exists("/dev/stdout"):
+        pytest.skip("needs /dev/stdout")
     reading, writing = os.pipe()
     os.close(reading)
     done = run_process(*options, input=as_text(*[[[1]] * rows] * 3), stdout=writing)
@@ -59,6 +61,7 @@ def test_a_file_redirected_to_standard_input_is_not_overwritten(tmp_path):
     assert path.read_text() == IDENTITY
 
 
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 def test_typed_input_ends_at_the_first_ctrl_d():
     keyboard, terminal = os.openpty()
     os.write(keyboard, IDENTITY.encode() + b"\x04")
@@ -75,6 +78,12 @@ def test_tokens_survive_an_ascii_terminal():
         env={**os.environ, "PYTHONIOENCODING": "ascii"},
     )
     assert rb"caf\xe9" in printed
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows redirects in a code page")
+def test_redirected_output_is_utf_8():
+    command = [*COMMAND, "--explain", "--tokens", "caf\xe9 \u732b"]
+    assert "\u732b" in subprocess.check_output(command, input=IDENTITY.encode()).decode()
 
 
 @pytest.mark.parametrize(

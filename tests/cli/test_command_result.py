@@ -206,3 +206,25 @@ def test_a_bad_option_is_named(options, message):
 def test_the_plain_solution_prints_what_the_command_prints(text):
     without_packages = [sys.executable, "-S", ROOT / "examples/solution.py"]
     assert subprocess.check_output(without_packages, input=text, text=True) == run(stdin=text).out
+
+
+def info_rows(**env):
+    status, out, err = run("--info", env=env)
+    assert (status, err) == (0, "")
+    return dict(re.split(r" {2,}", line, maxsplit=1) for line in out.splitlines())
+
+
+def test_info_gives_what_a_bug_report_needs():
+    rows = info_rows(OMP_PLACES="\x1b[2J")
+    assert rows["causal-attention"] == causal_attention.__version__
+    assert rows["instruction set"].startswith(cpu.INSTRUCTION_SET)
+    assert rows["numpy"] == np.__version__
+    assert rows["threads"].startswith(f"{causal_attention.get_num_threads()} of")
+    assert ("beside PyTorch" in rows["OpenMP"]) == (rows["torch"] != "not installed")
+    assert "OMP_PLACES=" in rows["settings"] and rows["settings"].isprintable()
+    assert "expected no --explain" in refusal("--info", "--explain")
+
+
+def test_info_reports_what_does_not_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "causal_attention._backends.cpu", None)
+    assert info_rows()["instruction set"].startswith("the kernel does not load: ")

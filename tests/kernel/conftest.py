@@ -5,7 +5,7 @@ import pytest
 from causal_attention._backends import cpu
 
 
-@pytest.fixture(autouse=True, scope="module", params=cpu.runnable_builds())
+@pytest.fixture(autouse=True, scope="module", params=cpu.RUNNABLE_BUILDS)
 def build(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "kernel", cpu.load_build(request.param))

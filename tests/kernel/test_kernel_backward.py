@@ -24,13 +24,16 @@ def textbook_gradients(q, k, v, grad_out, grad_lse, gain, dtype, softcap, **opti
 
     steps = attention_steps(q, k, v, dtype=dtype, softcap=softcap, **options)
     q, k, v, grad_out, gain = map(rounded, (q, k, v, grad_out, gain))
-    grad_weights = rounded(grad_out @ v.mT * gain)
+    grad_weights = rounded(grad_out @ v.swapaxes(-1, -2) * gain)
     delta = (grad_weights * steps.weights).sum(-1, keepdims=True) - grad_lse[..., None]
     grad_scores = rounded(steps.weights * (grad_weights - delta))
     if softcap:
         grad_scores = rounded(grad_scores * (1 - (steps.scores / softcap) ** 2))
     grad_scores = rounded(grad_scores * q.shape[-1] ** -0.5)
-    grad_k, grad_v = grad_scores.mT @ q, rounded(steps.weights * gain).mT @ grad_out
+    grad_k, grad_v = (
+        grad_scores.swapaxes(-1, -2) @ q,
+        rounded(steps.weights * gain).swapaxes(-1, -2) @ grad_out,
+    )
     return rounded(grad_scores @ k), *(rounded(x.sum(1, keepdims=True)) for x in (grad_k, grad_v))
 
 
@@ -87,7 +90,7 @@ def test_the_gradient_of_a_bias_is_summed_alike_on_any_threads(shape):
     q, k, v = random_inputs(0, 70, 150, batch=2, heads=2, group=3)
     bias = np.random.default_rng(1).standard_normal(shape).astype(np.float32)
     weights = attention_steps(q, k, v, bias=bias).weights
-    shares = weights * (q @ v.repeat(3, 1).mT)
+    shares = weights * (q @ v.repeat(3, 1).swapaxes(-1, -2))
     exact = shares - weights * shares.sum(-1, keepdims=True)
     first, *others = (
         kernel_gradients(q, k, v, q, threads=n, learns_bias=True, bias=bias)[3] for n in (1, 2, 5)

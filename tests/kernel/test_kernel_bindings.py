@@ -34,10 +34,10 @@ def call(pass_name, **changes):
     plan = plan._replace(options=Options(*pick(*Options._fields)))
     first = plan, bounds, parts["q"], Source(*pick("k", "v", "placement"))
     if pass_name == "forward":
-        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, cpu._refuse, False)
+        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, None, cpu._refuse, False)
     gradients = pick(*(f"grad_{name}" for name in Gradients._fields))
     rest = pick("out", "stats"), pick("grad_out", "grad_lse"), gradients
-    return cpu.kernel.backward(*first, *rest, 2, cpu._refuse)
+    return cpu.kernel.backward(*first, *rest, 2, None, cpu._refuse)
 
 
 BLOCKS = Blocks(zeros(1, 1, 1, 32 * 10, dtype=np.uint8), "int8", 8)
@@ -79,7 +79,7 @@ INPUTS = [
 ]
 FORWARD = [
     {"out": zeros(1, 2, 4, 8, dtype=np.float16)},
-    {"out": zeros(1, 2, 8, 4).mT},
+    {"out": zeros(1, 2, 8, 4).swapaxes(-1, -2)},
     {"out": np.broadcast_to(zeros(8), (1, 2, 4, 8))},
     {"lse": zeros(1, 2, 3)},
 ]

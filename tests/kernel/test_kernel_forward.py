@@ -178,7 +178,7 @@ def test_empty_batches_and_sequences(batch, queries, keys):
 
 def test_offsets_past_32_bits():
     stride = 2**30 * 4
-    memory = mmap.mmap(-1, 2 * stride + 4096, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, 2 * stride + 4096, access=mmap.ACCESS_COPY)
     v = np.ndarray((3, 8), np.float32, memory, strides=(stride, 4))
     zeros = np.ndarray((3, 8), np.float32, memory, offset=64, strides=(stride, 4))
     v[:] = [[1], [2], [3]]

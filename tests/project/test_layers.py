@@ -68,8 +68,9 @@ def test_the_kernel_is_reached_through_the_one_door(path):
         behind = {
             ".".join(x) for x in imports(path) if x[0] in ("_frameworks", "_backends", "_call")
         }
-        # The textbook's steps are no kernel, and `--version` only describes it.
-        assert not {x for x in behind if not re.match(r"_backends\.(reference|cpu\.[A-Z_]+$)", x)}
+        # The textbook's steps are no kernel, and `--info` only describes it.
+        allowed = r"_backends\.(reference|cpu\.[A-Z_]+$|openmp\.describe$)"
+        assert not {x for x in behind if not re.match(allowed, x)}
 
 
 @every_source

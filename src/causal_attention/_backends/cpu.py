@@ -13,28 +13,25 @@ from .openmp import runtime
 
 Share = Callable[[Any], Any]  # makes a DLPack capsule of an array that is not NumPy's
 
-_kernel_baseline = importlib.import_module("causal_attention._kernel_baseline")
-
-
-def runnable_builds() -> list[str]:
-    """The instruction sets that this CPU runs, slowest first."""
-    return list(_kernel_baseline.runnable_builds())
+# The instruction sets that this CPU runs, slowest first.
+RUNNABLE_BUILDS: list[str] = importlib.import_module(
+    "causal_attention._kernel_baseline"
+).runnable_builds()
 
 
 def load_build(name: str) -> ModuleType:
-    lowest = runnable_builds()[0]  # NEON is Arm's baseline
+    lowest = RUNNABLE_BUILDS[0]  # NEON is Arm's baseline
     return importlib.import_module(
         f"causal_attention._kernel_{'baseline' if name == lowest else name}"
     )
 
 
 def _choose_build() -> str:
-    builds = runnable_builds()
-    name = os.environ.get("CAUSAL_ATTENTION_ISA", "").lower() or builds[-1]
-    if name not in builds:
+    name = os.environ.get("CAUSAL_ATTENTION_ISA", "").lower() or RUNNABLE_BUILDS[-1]
+    if name not in RUNNABLE_BUILDS:
         raise ValueError(
             f"CAUSAL_ATTENTION_ISA is {name!r}; expected one that this CPU runs: "
-            + ", ".join(builds)
+            + ", ".join(RUNNABLE_BUILDS)
         )
     return name
 

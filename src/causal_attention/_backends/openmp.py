@@ -36,6 +36,13 @@ def runtime() -> Runtime | None:
     return _usable("torch.nn" in sys.modules)  # by then PyTorch's libraries are loaded
 
 
+def describe() -> str:
+    found = runtime()
+    if found is None:
+        return "none, so the kernel's own threads"
+    return "GNU's runtime" if found.is_gnu else "LLVM's or Intel's runtime"
+
+
 def runtime_in(library: ctypes.CDLL) -> Runtime | None:
     """In that library, or one that it depends on."""
     gnu, fork, set_threads, thread = (

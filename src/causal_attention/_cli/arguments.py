@@ -52,9 +52,12 @@ class Arguments(argparse.Namespace):
     time_limit: float
     practice: int | None
     version: bool
+    info: bool
 
     def needs_kernel(self) -> bool:
         """`--test` and a bare `--practice` solve no input, and run on NumPy alone."""
+        if self.info:
+            return False  # it says for itself if the kernel does not load
         shows_solution = self.explain or self.check is not None or self.plot is not None
         return self.version or (self.test is None and (self.practice is None or shows_solution))
 
@@ -88,6 +91,8 @@ def _conflict(arguments: Arguments, given: set[str]) -> str | None:
         names = sorted(given - {"version", *allowed})
         return ", ".join("FILE" if n == "file" else "--" + n.replace("_", "-") for n in names)
 
+    if "info" in given and (others := besides("info")):
+        return f"--info describes this installation; expected no {others}"
     if "test" in given and (others := besides("test", "time_limit")):
         return f"--test runs the plain exercise on cases of its own; expected no {others}"
     if "time_limit" in given and "test" not in given:
@@ -127,6 +132,7 @@ def _build_parser() -> _Parser:
     parser.add_argument(
         "--version", action="store_true", help="show the version, instruction set and threads"
     )
+    parser.add_argument("--info", action="store_true", help="show what a bug report needs")
 
     add = parser.add_argument_group("the formula").add_argument
     add("--scale", type=_scale, metavar="X", help="multiply Q K^T by X (default: 1/sqrt(d))")

@@ -2,12 +2,10 @@
 
 import sys
 
-from .. import __version__
 from ..learn.exercise import Exercise, head_name
 from ..learn.labels import token_labels
-from ..learn.words import counted
 from .arguments import Arguments
-from .messages import PROGRAM, CommandError
+from .messages import CommandError
 from .reading.matrices import Given
 from .reading.sources import read_inputs
 from .writing.files import check_destinations, write_text
@@ -17,8 +15,10 @@ _WRONG = 1
 
 
 def run(arguments: Arguments) -> int:
-    if arguments.version:
-        print(_version())
+    if arguments.version or arguments.info:
+        from .info import info, version
+
+        print(info() if arguments.info else version())
         return 0
     if arguments.test is not None:
         from .running.solution import judge_file
@@ -89,11 +89,3 @@ def _answer(arguments: Arguments, inputs: Given) -> int:
     if arguments.output is None and not arguments.explain:
         sys.stdout.writelines(text_lines(output, arguments.decimals))
     return 0
-
-
-def _version() -> str:
-    from .._backends.cpu import INSTRUCTION_SET
-    from .._threads import get_num_threads
-
-    threads = get_num_threads()
-    return f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(threads, 'thread')})"

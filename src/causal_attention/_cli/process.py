@@ -1,8 +1,10 @@
 """The command as a process: every failure and warning becomes one line, and an exit status."""
 
 import contextlib
+import errno
 import importlib
 import io
+import os
 import signal
 import sys
 import warnings
@@ -12,6 +14,7 @@ from .messages import CommandError, discard_unwritten, report
 
 _BAD_INPUT = 2
 _CLOSED_PIPE = 141  # as a shell reports SIGPIPE
+_IS_WINDOWS = sys.platform == "win32"
 
 
 def run_to_status(argv: Sequence[str] | None) -> int:
@@ -19,7 +22,9 @@ def run_to_status(argv: Sequence[str] | None) -> int:
         if sys.stdout is None:
             raise CommandError("standard output is closed")
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # for tokens in any script
+            # Redirected, Windows would write a legacy code page, which the command cannot read.
+            encoding = "utf-8" if _IS_WINDOWS and "PYTHONIOENCODING" not in os.environ else None
+            sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
         try:
             return _run(sys.argv[1:] if argv is None else argv)
         finally:
@@ -30,7 +35,7 @@ def run_to_status(argv: Sequence[str] | None) -> int:
         report("error", "not enough memory for this input")
     except OSError as error:  # files report their own, so this one is about standard output
         discard_unwritten(sys.stdout)
-        if isinstance(error, BrokenPipeError):
+        if isinstance(error, BrokenPipeError) or (_IS_WINDOWS and error.errno == errno.EINVAL):
             return _CLOSED_PIPE
         report("error", f"cannot write the output: {error.strerror or error}")
     return _BAD_INPUT
@@ -55,9 +60,11 @@ def _loading() -> Iterator[None]:
     Ctrl-C waits for their end: an extension module would turn it into an ImportError.
     """
     with contextlib.ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        pressed: list[int] = []
+        stack.callback(lambda: signal.raise_signal(signal.SIGINT) if pressed else None)
+        with contextlib.suppress(ValueError):  # only the main thread hears of signals
+            handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+            stack.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
         showing, warnings.showwarning = warnings.showwarning, _show_warning
         stack.callback(setattr, warnings, "showwarning", showing)
         try:

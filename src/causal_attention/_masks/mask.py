@@ -30,8 +30,6 @@ _SAMPLE_TOKENS = 12  # a notebook draws this many where the mask has no length o
 class Mask:
     """Which keys each query sees. Build one with `causal`, `bidirectional` or a `from_` method.
 
-    `a & b` shows the pairs that both show.
-
     A mask is immutable and copies the arrays it is given. Reuse it across layers: it remembers
     its bounds for the last lengths it met.
     """
@@ -111,6 +109,7 @@ class Mask:
         return _of_pairs(rules.evaluate(rule, (batch, heads, queries, keys), like), heads, keys)
 
     def __and__(self, other: "Mask") -> "Mask":
+        """`a & b` shows the pairs that both show. Any two masks combine."""
         if not isinstance(other, Mask):
             raise TypeError(
                 f"the other side of & is a {type(other).__name__}; expected a Mask. "

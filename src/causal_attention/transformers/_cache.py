@@ -165,6 +165,7 @@ class Cache(transformers.Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> Any:
+        """The model calls this with a layer's new tokens. To fill a cache yourself, `append`."""
         if self._config is not None and self._config._attn_implementation != "causal_attention":
             raise ValueError(
                 f"{self._config.model_type} runs with attn_implementation="

@@ -39,7 +39,8 @@ def read_text(path: str) -> str:
     if sys.stdin is None:
         raise CommandError("standard input is closed; expected a FILE")
     if sys.stdin.isatty():
-        report("note", "reading what you type, up to Ctrl-D; --help shows an example")
+        end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+        report("note", f"reading what you type, up to {end}; --help shows an example")
     return decode(_read_bytes(sys.stdin.buffer))
 
 

@@ -12,7 +12,7 @@ from ...learn.limits import MAX_PRINTED
 from ..messages import CommandError
 
 _SUPERVISOR = os.path.join(os.path.dirname(__file__), "supervisor.py")
-_CAN_FORK = hasattr(os, "fork")
+_CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
 
 
 class Run(NamedTuple):

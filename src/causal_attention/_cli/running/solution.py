@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import stat
+import subprocess
 import sys
 
 from ...learn.checking.cases import as_input
@@ -61,7 +62,8 @@ def _judge_program(path: str, is_python: bool, seconds: float) -> tuple[bool, st
     if report and not all(map(_CLASSIC_OUTPUT.fullmatch, printed)):
         note = f"\nA judge that compares text would want {_EXPECTED_FORMAT}."
     elif is_python and not any(printed) and not trials[0].outcome.log and functions(path):
-        target = printable(shlex.quote(f"{path}:{functions(path)[0]}"))
+        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        target = printable(join([f"{path}:{functions(path)[0]}"]))
         note = f"\n\nTo test a function, name it: --test {target}"
     return bool(report), f"{report}{note}"
 

@@ -1,9 +1,9 @@
 """A script that runs one program many times, each time in a new process and within limits.
 
 Its argument is a job in JSON. For each line of standard input, a JSON string, it runs the program
-on that text and answers with a line of JSON. A Python program is forked from here, with its large
-libraries already imported: starting afresh would take seconds for each case of a PyTorch solution.
-Since the limits are kept here, they hold even if the command itself is killed.
+on that text and answers with a line of JSON. On Linux a Python program is forked from here, with
+its large libraries already imported: starting afresh takes seconds for each case of a PyTorch
+solution. Since the limits are kept here, they hold even if the command itself is killed.
 """
 
 import contextlib
@@ -42,6 +42,8 @@ class _Fork:
 
 def serve(job: dict[str, Any]) -> bool:
     """Returns True in a forked child, which is then to become the program."""
+    if job["preload"] and not job["fork"]:
+        job["seconds"] += 2 * _seconds_to_import(job["preload"])
     for name in job["preload"] if job["fork"] else ():
         with contextlib.suppress(Exception):  # the program will meet the error itself
             importlib.import_module(name)
@@ -64,11 +66,24 @@ def serve(job: dict[str, Any]) -> bool:
     return False
 
 
+def _seconds_to_import(names: list[str]) -> float:
+    """Each case of a program that is not forked pays this, through no fault of its own."""
+    start = time.monotonic()
+    command = [sys.executable, "-P", "-c", f"import {', '.join(names)}"]
+    subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    return time.monotonic() - start
+
+
 def _start(job: dict[str, Any], files: list[Any]) -> "subprocess.Popen[bytes] | _Fork | None":
     if not job["fork"]:
         stdin, stdout, stderr = files
         return subprocess.Popen(
-            job["command"], stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+            job["command"],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            start_new_session=True,
         )
     if pid := os.fork():
         return _Fork(pid)
@@ -100,7 +115,7 @@ def _watch(
 
 def _text(file: IO[bytes], most_bytes: int) -> str:
     file.seek(0)
-    return file.read(most_bytes).decode("utf-8-sig", "replace")
+    return file.read(most_bytes).decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
 
 def become(argv: list[str]) -> None:

@@ -36,7 +36,13 @@ def too_much_output(start: str) -> Outcome:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """True if every case passed. Its text says why not."""
+    """True if every case passed. Its text says why not.
+
+    Attributes:
+        passed: how many cases passed.
+        total: how many cases there are.
+        text: the report as it prints.
+    """
 
     passed: int
     total: int

@@ -1,0 +1,93 @@
+"""The kernel runs on the threads of an OpenMP runtime that is already loaded, and loads none."""
+
+import ctypes.util
+import sys
+
+import pytest
+from support import PRELUDE, python_output
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+COUNTING = """
+threads = lambda: set(os.listdir("/proc/self/task"))
+ca.set_num_threads(2)
+"""
+
+
+def test_alone_it_loads_no_runtime():
+    source = "ca.attention(x, x, x); print('omp.so' in open('/proc/self/maps').read())"
+    if python_output("import numpy; print('omp.so' in open('/proc/self/maps').read())") == "True":
+        pytest.skip("this NumPy loads one itself")
+    assert python_output(PRELUDE + source) == "False"
+
+
+@pytest.mark.parametrize("torch_first", [True, False])
+def test_it_shares_pytorchs_threads_whichever_is_imported_first(torch_first):
+    source = """
+expected = ca.attention(x, x, x)
+import time, torch
+torch.set_num_threads(2)
+before = threads()
+torch.ones(10**7).sum()
+torch_workers, every = threads() - before or threads() - {str(os.getpid())}, threads()
+busy = lambda ids: sum(int(open(f"/proc/self/task/{n}/schedstat").read().split()[0]) for n in ids)
+long = np.ones((4, 500, 64), np.float32)
+for q in (long, torch.from_numpy(long)):
+    time.sleep(0.3)
+    worked, idled = busy(torch_workers), busy(every - torch_workers - {str(os.getpid())})
+    ca.attention(q, q, q)
+    time.sleep(0.1)
+    print(busy(torch_workers) > worked, busy(every - torch_workers - {str(os.getpid())}) == idled)
+print(threads() == every, (ca.attention(x, x, x) == expected).all())
+"""
+    first = "import torch; torch.set_num_threads(2); torch.ones(10**7).sum()" * torch_first
+    assert python_output(first + PRELUDE + COUNTING + source).split() == ["True"] * 6
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP runtime")
+def test_llvms_own_entry_points_which_windows_takes():
+    source = """
+import ctypes.util
+from causal_attention._backends import cpu, openmp
+expected = ca.attention(x, x, x)
+llvm = openmp.runtime_in(ctypes.CDLL(ctypes.util.find_library("omp")))
+cpu.runtime = lambda: llvm._replace(gnu_parallel=0)
+before = threads()
+print((ca.attention(x, x, x) == expected).all(), len(threads() - before))
+"""
+    assert python_output(PRELUDE + COUNTING + source) == "True 1"
+
+
+@pytest.mark.parametrize("can_pause", [True, False])
+def test_a_fork_after_a_call_on_pytorchs_threads(can_pause):
+    source = f"""
+import signal, torch
+from causal_attention._backends import openmp
+expected = ca.attention(x, x, x)
+if not {can_pause}:
+    openmp.runtime().library.omp_pause_resource_all = None  # as in GCC 8 and older
+if os.fork() == 0:
+    signal.alarm(60)
+    if {can_pause}:
+        torch.ones(10**7).sum()
+    os._exit(0 if (ca.attention(x, x, x) == expected).all() else 1)
+print(os.wait()[1], (ca.attention(x, x, x) == expected).all())
+"""
+    assert python_output(PRELUDE + COUNTING + source) == "0 True"
+
+
+def test_a_first_import_in_the_fork_of_a_threaded_process():
+    source = """
+    import os, signal, torch
+    torch.set_num_threads(2)
+    torch.ones(10**7).sum()
+    if os.fork() == 0:
+        signal.alarm(60)
+        import numpy as np, causal_attention as ca
+        ca.set_num_threads(2)
+        x = np.ones((4, 300, 32), np.float32)
+        is_right = (ca.attention(x, x, x) == 1).all()
+        os._exit(0 if os.fork() == 0 or (os.wait()[1] == 0 and is_right) else 1)
+    print(os.wait()[1])
+    """
+    assert python_output(source) == "0"
