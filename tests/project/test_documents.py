@@ -61,7 +61,8 @@ def make_targets(arguments):
 
 def check_make(arguments):
     """Not run here: CI runs the same target."""
-    in_ci = re.findall(r"^ *make (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+    script = (ROOT / ".ci/run").read_text().replace("\\\n", "")
+    in_ci = re.findall(r"^(?:\w+=\S+ )?make (.*)", script, re.MULTILINE)
     assert make_targets(arguments) <= make_targets(" ".join(in_ci).split()) | TARGETS_OUTSIDE_CI
 
 
