@@ -6,6 +6,7 @@ source scripts/conda.sh
 target=${1:-}
 work=$PWD/build/wheel-$target
 zig=$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig
+rm -rf "$work" && mkdir -p "$work"
 
 case $target in
 x86_64 | aarch64)
@@ -26,7 +27,10 @@ windows)
 macos)
   tag=macosx_11_0_arm64
   python=$(python_for osx-arm64)
+  # Zig's linker makes no bundles. Python loads a plain shared library as well.
+  echo 'set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)' >"$work/no-bundles.cmake"
   defines=(CMAKE_SYSTEM_NAME=Darwin CMAKE_CXX_COMPILER="$zig;c++;-g0;--target=aarch64-macos.11.0"
+    CMAKE_PROJECT_INCLUDE="$work/no-bundles.cmake"
     Python_INCLUDE_DIR="$python/include/python3.11")
   ;;
 *)
@@ -35,7 +39,7 @@ macos)
   ;;
 esac
 
-rm -rf "$work" dist/*"$tag".whl
+rm -f dist/*"$tag".whl
 _PYTHON_HOST_PLATFORM=$tag CMAKE_GENERATOR=Ninja python -m build --no-isolation --outdir "$work" \
   -Cinstall.strip=false "${defines[@]/#/-Ccmake.args=-D}"
 wheel unpack --dest "$work/unpacked" "$work"/*.whl

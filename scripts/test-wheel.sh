@@ -45,15 +45,18 @@ x86_64)
 aarch64)
   home=$(python_for linux-aarch64)
   root=$(manylinux_gcc)/aarch64-conda-linux-gnu/sysroot
-  # 2.9.1 is the last PyTorch for Arm that does not bring CUDA.
-  install_for --platform=manylinux{_2_28,2014}_aarch64 dist/*aarch64.whl "${for_tests[@]}" torch==2.9.1
+  arm=(--platform=manylinux{_2_28,2014}_aarch64)
+  install_for "${arm[@]}" dist/*aarch64.whl "${for_tests[@]}" typing_extensions
+  # A CPU build. pip would pick its dependencies for this machine, CUDA among them.
+  install_for "${arm[@]}" --no-deps torch==2.9.1
   # Python takes this script for itself, so that the processes it starts are emulated too.
   printf '#!/bin/sh\nexec qemu-aarch64 -cpu cortex-a72 -L "%s" -0 "$0" "%s" "$@"\n' \
     "$root" "$home/bin/python3.11" >"$work/python"
   chmod +x "$work/python"
   export PYTHONHOME=$home PYTHONPATH=$work/libraries TEST_EFFORT=0.2
   first_example "$work/python" -m causal_attention
-  ./python -m pytest -q tests/kernel tests/library/test_openmp.py::test_it_shares_pytorchs_threads_whichever_is_imported_first
+  ./python -m pytest -q tests/kernel
+  ./python -m pytest -q tests/library/test_openmp.py -k shares_pytorchs_threads
   ;;
 windows)
   home=$(python_for win-64)

@@ -91,3 +91,17 @@ def test_a_first_import_in_the_fork_of_a_threaded_process():
     print(os.wait()[1])
     """
     assert python_output(source) == "0"
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs GNU's OpenMP runtime")
+def test_a_fork_after_another_library_has_started_a_runtime():
+    source = """
+import ctypes, signal
+expected = ca.attention(x, x, x)
+ctypes.CDLL("libgomp.so.1").GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(0 if (ca.attention(x, x, x) == expected).all() else 1)
+print(os.wait()[1])
+"""
+    assert python_output(PRELUDE + COUNTING + source) == "0"

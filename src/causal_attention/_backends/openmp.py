@@ -92,6 +92,7 @@ _would_lose_workers = False
 
 def _release_workers() -> None:
     global _would_lose_workers
+    _usable.cache_clear()  # the child will find whatever has been loaded by now
     found = runtime()
     if found and found.is_gnu:
         pause = getattr(found.library, "omp_pause_resource_all", None)  # since GCC 9
