@@ -1,5 +1,6 @@
 """Inputs, the accuracy rule and other things that several test files need."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from causal_attention import Mask
+from causal_attention import Mask, _versions
 from causal_attention._backends import cpu
 from causal_attention._backends.reference import attention_steps
 from causal_attention._plan import Gradients, Options, Source, make_plan
@@ -27,6 +28,26 @@ EFFORT = float(os.environ.get("TEST_EFFORT", "1"))
 EDGES = [1, 2, 7, 8, 9, 23, 24, 25, 63, 64, 65, 127, 128, 129, 200, 767, 768, 769, 1537]
 seeds = st.integers(0, 2**32)
 types = st.sampled_from(TYPES)
+
+
+has = _versions.at_least
+
+
+def needs(*needed):
+    """Skips a test of one of `_versions.FEATURES`, or of what came with (package, version)."""
+    package, version = _versions.FEATURES[needed[0]][1:] if len(needed) == 1 else needed
+    return pytest.mark.skipif(not has(package, version), reason=f"needs {package} {version}")
+
+
+def skip_before(package, version):
+    """As `needs`, for some of a test's cases."""
+    if not has(package, version):
+        pytest.skip(f"needs {package} {version}")
+
+
+def jax_x64(enabled=True):
+    jax = importlib.import_module("jax")
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
 
 
 def examples(count):

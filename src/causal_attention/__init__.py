@@ -46,7 +46,10 @@ _MODULES = ("compat", "distributed", "learn", "transformers")
 __path__.append(os.path.join(os.path.dirname(__file__), "_old_names"))
 
 if sys.modules.get("torch") is not None:  # a saved program needs our operators before any call
-    importlib.import_module("._frameworks.torch", __name__)
+    from ._versions import is_supported as _is_supported
+
+    if _is_supported("torch"):  # an older one is refused when its tensors arrive
+        importlib.import_module("._frameworks.torch", __name__)
 
 
 def __getattr__(name: str) -> object:

@@ -2,13 +2,19 @@
 
 import math
 import sys
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ._versions import check_floor
+
+check_floor("numpy")
+
 Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor or a JAX array
+_Record = TypeVar("_Record")
 
 FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
+_LARGEST = sys.float_info.max
 
 # dtype.name takes longer than a small attention call.
 _NUMPY_NAMES = {np.dtype(name): name for name in ("float64", "float32", "float16")}
@@ -39,7 +45,10 @@ def holds_integers(array: Array) -> bool:
 def torch_is_watched() -> bool:
     if "torch" not in sys.modules:
         return False
-    from ._torch_internals import is_watched
+    try:
+        from ._torch_internals import is_watched
+    except ImportError:  # a PyTorch below the floor must not stop a call on other arrays
+        return False
 
     return is_watched()
 
@@ -84,6 +93,19 @@ def with_four_axes(array: Array) -> Array:
     return array if array.ndim == 4 else array[(None,) * (4 - array.ndim)]
 
 
+def traceable(record: _Record) -> _Record:
+    """For a named tuple. Older versions of `torch.compile` cannot follow Python's `_replace`."""
+    cls: Any = record
+    fields = cls._fields
+
+    def replace(self: Any, **changes: Any) -> Any:
+        values = [changes.pop(fields[index], value) for index, value in enumerate(self)]
+        return cls(*values, **changes)  # any that are left are unknown, and raise
+
+    cls._replace = replace
+    return record
+
+
 def is_integer(value: object) -> bool:
     if isinstance(value, (int, np.integer)):
         return not isinstance(value, bool)
@@ -113,7 +135,7 @@ def check_finite(value: Any, name: str) -> float:
         value = _unwrap_scalar(value, name)
         if not (is_integer(value) or isinstance(value, float) or _is_symbolic_float(value)):
             raise TypeError(f"{name} is {value!r}; expected a number")
-    if not -math.inf < value < math.inf or abs(value) > sys.float_info.max:
+    if not -math.inf < value < math.inf or abs(value) > _LARGEST:
         raise ValueError(f"{name} is {value}; expected a finite number")
     return float(value)
 

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from ._arrays import Array
+from ._arrays import Array, traceable
 from ._masks import Bounds, lower
 
 BLOCK_KEYS = 32
 
 
+@traceable
 class Options(NamedTuple):
     """Every option of `attention`, as given. The comments say what `make_plan` turns it into."""
 
@@ -27,6 +28,7 @@ NUMBER_OPTIONS = ("scale", "softcap", "dropout", "precision")
 ARRAY_OPTIONS = ("sinks", "alibi", "bias")
 
 
+@traceable
 class Plan(NamedTuple):
     """A checked call. It serves any q, k and v of the same shapes and types."""
 

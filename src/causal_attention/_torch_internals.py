@@ -1,11 +1,18 @@
 """Every use of PyTorch's private APIs. Import it only where PyTorch is already loaded."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
+
+from ._versions import at_least, check_floor
+
+check_floor("torch")  # ahead of the names that an older one lacks
+
+# ruff: noqa: E402
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as is_transforming
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
@@ -19,7 +26,13 @@ from torch.utils._pytree import tree_map_only
 __all__ = ["is_transforming", "outside_graph", "tree_map_only"]
 
 _MODES = torch._C._TorchDispatchModeKey
+_MAPS_INDICES = at_least("torch", "2.13")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Keeps a `custom_op` out of CUDA graphs, in the versions that have a way to.
+ON_HOST: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if at_least("torch", "2.8") else {}
+)
 
 FUSED_FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
 FUSED_BACKWARD = f"{FUSED_FORWARD}_backward"
@@ -85,6 +98,22 @@ def may_be_recomputed() -> bool:
     """Whether this may be either run of an activation checkpoint, but for a reentrant first one."""
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     return has_hooks or torch._C._current_graph_task_id() != -1
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    names = {"avx512_bf16": "avx512_bf16", "amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
+    return {x: getattr(torch.cpu, f"_is_{name}_supported", bool)() for x, name in names.items()}
+
+
+def mapped_indexing() -> contextlib.AbstractContextManager[Any]:
+    """Lets `table[i]` take a scalar that `vmap` maps, as FlexAttention does."""
+    if _MAPS_INDICES:
+        return contextlib.nullcontext()
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -32,6 +32,7 @@ LAYERS = [
     ["_masks", "_threads", "_precision", "_shapes", "_files"],
     ["_arrays"],
     ["_torch_internals"],
+    ["_versions"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

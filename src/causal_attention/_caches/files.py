@@ -31,7 +31,13 @@ def save_histories(path: FilePath, kind: str, histories: Sequence[History | None
         }
     metadata = {"format": kind, "version": str(VERSION), "layers": json.dumps(layers)}
     with written_whole(path) as file:
-        file.write(save(arrays, metadata))
+        file.write(save(arrays, metadata) if arrays else _header_alone(metadata))
+
+
+def _header_alone(metadata: dict[str, str]) -> bytes:
+    """Given no arrays, older versions of safetensors write a file that none can read."""
+    header = json.dumps({"__metadata__": metadata}).encode()
+    return len(header).to_bytes(8, "little") + header
 
 
 def load_histories(path: FilePath, kind: str) -> list[History | None]:

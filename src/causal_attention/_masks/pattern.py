@@ -12,6 +12,7 @@ FAR = 2**60  # beyond any index, yet a few of them add up within 64 bits
 OPEN = 2 * FAR  # a side of a window that no offset can close
 
 
+@_arrays.traceable
 class Pattern(NamedTuple):
     """A size of 0 and an array of None mean "not given". Old pickles go by position."""
 
@@ -66,12 +67,11 @@ def is_array(value: Any) -> bool:
 
 def checked(pattern: Pattern) -> Pattern:
     """With its arrays checked and copied. Traced ones are checked again once they have values."""
-    pattern = Pattern._make(
-        [
-            value if value is None or name not in OWN_ARRAYS else _snapshot(value, name)
-            for name, value in zip(Pattern._fields, pattern, strict=True)
-        ]
-    )
+    values: list[Any] = [
+        value if value is None or name not in OWN_ARRAYS else _snapshot(value, name)
+        for name, value in zip(Pattern._fields, pattern, strict=True)
+    ]
+    pattern = Pattern(*values)
     check_agreement(pattern)
     return pattern
 

@@ -63,8 +63,12 @@ class _Indices:
         i, j = (self.xp.arange(x.start, x.stop, **self.place) for x in (queries, keys))
         shape = (i.shape[0], j.shape[0])
         if self.is_mapped:
+            from .._torch_internals import mapped_indexing
+
             by_key = self.xp.vmap(rule, (None, None, None, 0))
-            return self._checked(self.xp.vmap(by_key, (None, None, 0, None))(b, h, i, j), shape)
+            with mapped_indexing():
+                found = self.xp.vmap(by_key, (None, None, 0, None))(b, h, i, j)
+            return self._checked(found, shape)
         try:
             found = rule(b, h, i[:, None], j[None])
             visible = self._checked(found, shape)
@@ -87,7 +91,7 @@ class _Indices:
         if kind != "bool":
             given = f" of shape {tuple(found.shape)}" if hasattr(found, "shape") else ""
             raise TypeError(f"rule returned {kind}{given}; expected booleans of shape {shape}")
-        lengths = zip(reversed(found.shape), (*reversed(shape), 1, 1), strict=False)
+        lengths = zip(reversed(found.shape), (*reversed(shape), 1, 1))  # noqa: B905 (older compilers)
         if found.ndim > 4 or any(length not in (1, wanted) for length, wanted in lengths):
             raise ValueError(
                 f"rule returned shape {tuple(found.shape)} for {shape[0]} queries and "

@@ -123,8 +123,14 @@ def _outline(band: np.ndarray) -> tuple[Any, ...]:
     )
     start = 8 * first[..., 0] + first_bits.argmax(axis=-1)
     stop = 8 * last[..., 0] + 8 - last_bits[..., ::-1].argmax(axis=-1)
-    seen, pairs = np.bitwise_or.reduce(rows, axis=1), np.bitwise_count(band).sum(dtype=np.int64)
+    seen, pairs = np.bitwise_or.reduce(rows, axis=1), _count_bits(band)
     return start, np.where(last_bits.any(axis=-1), stop, 0), seen, pairs
+
+
+def _count_bits(band: np.ndarray) -> Any:
+    if hasattr(np, "bitwise_count"):  # NumPy 2
+        return np.bitwise_count(band).sum(dtype=np.int64)
+    return np.count_nonzero(np.unpackbits(band))
 
 
 def _enclose(outlines: list[tuple[Any, ...]], heads: int, keys: int) -> tuple[Any, ...]:

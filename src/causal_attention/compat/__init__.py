@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from .._plan import load_jax, load_torch
+from .._versions import check_floor, is_supported
 from ._jax import dot_product_attention, flax_attention
 
 __all__ = ["dot_product_attention", "flax_attention"]
@@ -21,10 +22,13 @@ _FOR_TORCH = [
     "scaled_dot_product_attention",
 ]
 
-if sys.modules.get("jax"):
+if is_supported("jax"):
     load_jax()  # an exported program calls the kernel by name
 
-if TYPE_CHECKING or sys.modules.get("torch") or importlib.util.find_spec("torch"):
+if sys.modules.get("torch") or importlib.util.find_spec("torch"):
+    importlib.import_module("torch")
+
+if TYPE_CHECKING or is_supported("torch"):
     from ._activation import activate as activate
     from ._activation import deactivate as deactivate
     from ._flash import flash_attn_func as flash_attn_func
@@ -42,5 +46,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _FOR_TORCH:
+            if sys.modules.get("torch"):
+                check_floor("torch")
             raise ImportError(f"{name} needs PyTorch: pip install 'causal-attention[torch]'")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

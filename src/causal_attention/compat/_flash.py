@@ -12,7 +12,6 @@ from ._flash_options import read_options
 ROWS = ("batch", "tokens", "heads", "dim")
 PAGES = ("pages", "page size", "heads", "dim")
 PACKED = ("total tokens", "heads", "dim")
-ON_HOST = (torch.Tag.cudagraph_unsafe,)  # for operators that read lengths
 
 
 def flash_attn_func(

@@ -9,10 +9,10 @@ from torch import Tensor
 from .._arrays import check_integer
 from .._masks import placed
 from .._plan import Source, reads_in_place
-from .._torch_internals import is_watched
+from .._torch_internals import ON_HOST, is_watched
 from . import _rotary as rotary
 from ._arguments import check_floats, in_pages, read_block_table, read_per_row
-from ._flash import ON_HOST, PAGES, ROWS, attend, empty_results, plan_for_pool
+from ._flash import PAGES, ROWS, attend, empty_results, plan_for_pool
 from ._flash_options import as_operand, read_options, sides_of, window_as_tensor
 
 _PLACES = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
@@ -137,7 +137,7 @@ def _append_and_attend(
 
 
 def _define(name: str, writes: tuple[str, ...]) -> Any:
-    operator = torch.library.custom_op(name, _append_and_attend, mutates_args=writes, tags=ON_HOST)
+    operator = torch.library.custom_op(name, _append_and_attend, mutates_args=writes, **ON_HOST)
     operator.register_fake(empty_results)
     return operator
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from .._arrays import check_integer, is_operand
 from .._masks import placed, read_edges, within_sequences
 from .._plan import Options, Source, framework_of, reads_in_place
-from .._torch_internals import outside_graph
+from .._torch_internals import ON_HOST, outside_graph
 from ._arguments import check_floats, in_pages, read_block_table
-from ._flash import ON_HOST, PACKED, PAGES, attend, attend_rows, empty_results, plan_for_pool
+from ._flash import PACKED, PAGES, attend, attend_rows, empty_results, plan_for_pool
 from ._flash_options import as_operand, read_options, window_as_tensor
 from ._jagged import owners_of
 
@@ -74,7 +74,7 @@ def flash_attn_varlen_func(
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
 
-@torch.library.custom_op("causal_attention::flash_varlen", mutates_args=(), tags=ON_HOST)
+@torch.library.custom_op("causal_attention::flash_varlen", mutates_args=(), **ON_HOST)
 def _host_operator(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     block_table: Tensor | None, softmax_scale: float | None, causal: bool, window_size: Tensor,
@@ -100,7 +100,7 @@ def _attend_in_graph(
     if table is not None:
         k, v = (_gather(x, table, key_edges, table.numel() * x.shape[1]) for x in (k, v))
 
-    def locate() -> tuple[Tensor, int]:
+    def locate() -> "tuple[Tensor, int]":  # in quotes for older compilers
         query, owners = owners_of(query_edges, q.shape[0])
         return query + (key_edges - query_edges)[1:][owners], k.shape[0]
 

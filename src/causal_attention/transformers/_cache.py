@@ -13,11 +13,16 @@ from .._caches import History, check_storage_types, load_histories, save_histori
 from .._plan import BLOCK_KEYS
 from .._shapes import check_arrays
 from .._torch_internals import is_recording, outside_graph
+from .._versions import at_least, require
 from ._cached import CachedPair, detached
 
 _KIND = "causal_attention.transformers.Cache"
+_CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
+_DUMMY = getattr(cache_utils, "DummyLayer", None)  # without it, such layers are left off the end
 _OURS = ("full_attention", "sliding_attention", "chunked_attention")
 _THEIRS = ("dummy", "conv", "linear_attention")  # they hold no keys
+# Older releases tell `crop` the length to keep, and give no notice that it will be called.
+_CROPS_UNANNOUNCED = not at_least("transformers", "5.15")
 
 
 class Layer(cache_utils.CacheLayerMixin):
@@ -27,6 +32,7 @@ class Layer(cache_utils.CacheLayerMixin):
         self.history = history
         self.is_sliding = bool(history.window)
         self.record_past = False  # whether tokens behind the window wait for the next `crop`
+        self._uncut: History | None = None  # with all that the last step saw, for such a `crop`
 
     def __getstate__(self) -> dict[str, Any]:
         return {"contents": self.history.contents(), "record_past": self.record_past}
@@ -52,7 +58,7 @@ class Layer(cache_utils.CacheLayerMixin):
     def values(self) -> Tensor | None:
         return self.history.read()[1] if self.is_initialized else None
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+    def lazy_initialization(self, *states: Tensor) -> None:
         """The first tokens give the shapes."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
@@ -61,6 +67,8 @@ class Layer(cache_utils.CacheLayerMixin):
         first_key = self._first_key()
         history = self.history.extended(key_states, value_states)
         self._adopt(history)
+        if _CROPS_UNANNOUNCED and history.window:
+            self._uncut = history
         pair = CachedPair(
             functools.partial(history.source, first_key), functools.partial(history.read, first_key)
         )
@@ -68,7 +76,9 @@ class Layer(cache_utils.CacheLayerMixin):
             return tuple(detached(x, key_states, value_states) for x in pair.copies())
         return pair.stand_ins(key_states, value_states, history.length - first_key)
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
+        if isinstance(query_length, Tensor):  # up to transformers 5.3, the queries' positions
+            query_length = query_length.shape[0]
         return self.history.length - self._first_key() + query_length, self._first_key()
 
     def get_seq_length(self) -> int:
@@ -77,22 +87,26 @@ class Layer(cache_utils.CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.history.window or -1
 
+    get_max_cache_shape = get_max_length  # its earlier name
+
     def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
     def crop(self, tokens_to_remove: int) -> None:
+        request = f"crop({tokens_to_remove}) comes without activate_past_recording()"
+        if _CROPS_UNANNOUNCED and tokens_to_remove >= 0:
+            tokens_to_remove = min(tokens_to_remove - self.history.length, 0)
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}; expected 0 or less")
         length = max(self.history.length + int(tokens_to_remove), 0)
-        request = f"crop({tokens_to_remove}) comes without activate_past_recording()"
-        self._adopt(self.history.truncated(length, request), keeps_past=False)
+        self._adopt((self._uncut or self.history).truncated(length, request), keeps_past=False)
 
     def reset(self) -> None:
-        self.history = History(self.history.types, self.history.window)
+        self._adopt(History(self.history.types, self.history.window))
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if self.is_initialized:
-            self.history = self.history.with_rows(beam_idx)
+            self.history, self._uncut = self.history.with_rows(beam_idx), None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
@@ -113,7 +127,7 @@ class Layer(cache_utils.CacheLayerMixin):
     def _adopt(self, history: History, keeps_past: bool = True) -> None:
         if history.window and history.store and not (keeps_past and self.record_past):
             history = history.without_keys_before(history.length - history.window + 1)
-        self.history = history
+        self.history, self._uncut = history, None
 
 
 @outside_graph
@@ -137,19 +151,21 @@ class Cache(transformers.Cache):
     __module__ = "causal_attention.transformers"  # pickles name it so, wherever its file moves
 
     def __init__(self, config: Any, *, dtype: Any = None) -> None:
-        if not isinstance(config, transformers.PreTrainedConfig):
+        if not isinstance(config, _CONFIG):
             raise TypeError(f"config is a {type(config).__name__}; expected model.config")
         if config.is_encoder_decoder:
             raise ValueError(
                 f"{config.model_type} has an encoder and a decoder; {_KIND} expects a decoder alone"
             )
         self._config = config.get_text_config(decoder=True)
-        types, layers = check_storage_types(dtype), []
-        for kind, sizes in zip(*cache_utils.get_layer_types_and_kwargs(self._config), strict=True):
+        types = check_storage_types(dtype)
+        layers: list[Any] = []
+        for kind, sizes in _layer_kinds(self._config):
             if kind in _OURS:
                 layers.append(Layer(History(types, sizes.get("sliding_window") or 0)))
             elif kind in _THEIRS:
-                layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**sizes))
+                require("recurrent layers")
+                layers.append(transformers.DynamicCache(config=self._config).layers[len(layers)])
             else:
                 raise ValueError(
                     f"{config.model_type} has {kind} layers, which {_KIND} cannot serve; "
@@ -191,27 +207,31 @@ class Cache(transformers.Cache):
 
     def save(self, path: Any) -> None:
         """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
-        if any(self.is_linear):
-            raise ValueError(
-                f"layer {self.is_linear.index(True)} holds a recurrent state, which cannot be "
-                "saved; expected attention layers alone"
-            )
+        for index, layer in enumerate(self.layers):
+            if not isinstance(layer, Layer) and type(layer) is not _DUMMY:
+                raise ValueError(
+                    f"layer {index} holds a recurrent state, which cannot be saved; "
+                    "expected attention layers alone"
+                )
         save_histories(path, _KIND, [getattr(layer, "history", None) for layer in self.layers])
 
     @classmethod
     def load(cls, path: Any, config: Any = None) -> "Cache":
         """The cache that `save` wrote. With `config`, one for other layers is refused."""
-        layers = [
-            cache_utils.DummyLayer() if x is None else Layer(x) for x in load_histories(path, _KIND)
-        ]
+        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in load_histories(path, _KIND)]
+        while layers and layers[-1] is None:
+            layers.pop()
         if config is None:
             cache = cls.__new__(cls)
             cache._config = None
-        elif _windows((cache := cls(config)).layers) != _windows(layers):
-            raise ValueError(
-                f"{path} has layers with the windows {_windows(layers)}; "
-                f"expected {config.model_type}'s {_windows(cache.layers)}"
-            )
+        else:
+            cache = cls(config)
+            layers += [x for x in cache.layers[len(layers) :] if type(x) is _DUMMY]
+            if _windows(cache.layers) != _windows(layers):
+                raise ValueError(
+                    f"{path} has layers with the windows {_windows(layers)}; "
+                    f"expected {config.model_type}'s {_windows(cache.layers)}"
+                )
         transformers.Cache.__init__(cache, layers=layers)
         return cache
 
@@ -225,6 +245,21 @@ class Cache(transformers.Cache):
         if not isinstance(layer, Layer):
             raise ValueError(f"layer_idx is {layer_idx}; expected a layer with keys of its own")
         return layer
+
+
+def _layer_kinds(config: Any) -> list[tuple[str, dict[str, Any]]]:
+    if _DUMMY is not None:
+        return list(zip(*cache_utils.get_layer_types_and_kwargs(config), strict=True))
+    windows = {
+        "sliding_attention": getattr(config, "sliding_window", None),
+        "chunked_attention": getattr(config, "attention_chunk_size", None),
+    }
+    usual = next((kind for kind in windows if windows[kind]), "full_attention")
+    if hasattr(config, "layers_block_type"):  # such a model has a cache class of its own
+        usual = "hybrid"
+    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+    own = len(kinds) - getattr(config, "num_kv_shared_layers", 0)
+    return [(kind, {"sliding_window": windows.get(kind)}) for kind in kinds[:own]]
 
 
 def _windows(layers: list[Any]) -> list[int | None]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._masks import sees
 from .._plan import Plan
 from .._torch_internals import is_watched
+from .._versions import require
 
 # Models hand every keyword of `forward` down to each layer. These mean nothing there.
 HARMLESS = frozenset(
@@ -50,6 +51,8 @@ def check_unimplemented(module: Any, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if value is None or name in HARMLESS:
             continue
+        if name == "cache":
+            require("cache keyword")
         if name in _CHANGE_THE_MATHS or name in _eager_parameters(type(module).__module__):
             raise ValueError(
                 f"{type(module).__name__} passes {name}, which causal_attention does not "
@@ -84,6 +87,14 @@ def _eager_parameters(module_name: str) -> frozenset[str]:
     """A model's own eager function names every keyword that matters to it."""
     eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
     return frozenset(inspect.signature(eager).parameters if eager else ())
+
+
+def scale_of(module: Any, dim: int) -> float | None:
+    """Older releases of GPT-2 and its kin leave their scale to eager attention."""
+    if not hasattr(module, "scale_attn_by_inverse_layer_idx"):
+        return None
+    scale: float = dim**-0.5 if module.scale_attn_weights else 1.0
+    return scale / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else scale
 
 
 def says_causal(module: Any) -> bool:

@@ -1,10 +1,11 @@
 """The function that transformers calls in every attention layer."""
 
+import importlib
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import output_capturing
 
 from .._masks import (
     EVERY_KEY,
@@ -18,18 +19,23 @@ from .._masks import (
 from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched, outside_graph
+from .._versions import at_least
 from ._cached import Cached, as_tensor, pair_of
 from ._keywords import (
     HARMLESS,
     check_unimplemented,
     says_causal,
+    scale_of,
     selection_mask,
     warn_if_documents_mix,
 )
 from ._model_mask import ModelMask
 
 # GPT-2 and others keep `output_attentions` from their layers. This says what is being recorded.
-_RECORDED = getattr(output_capturing, "_active_collector", None)
+_RECORDED = None
+if at_least("transformers", "5.2"):
+    _capturing = importlib.import_module("transformers.utils.output_capturing")
+    _RECORDED = getattr(_capturing, "_active_collector", None)
 # What continuous batching tells its cache, which has used them by the time that a layer attends.
 _SERVING = ("read_index", "write_index", "block_table", "logits_indices", "logits_processor_args")
 
@@ -54,9 +60,11 @@ def attention_forward(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, tokens, dim). Returns (batch, tokens, heads, dim) and any weights."""
-    if not HARMLESS.issuperset(keywords):
+    if [x for x in keywords if x not in HARMLESS]:  # older compilers lack `issuperset`
         served = _SERVING if "write_index" in keywords else ()
         check_unimplemented(module, {x: keywords[x] for x in keywords if x not in served})
+    if scaling is None:
+        scaling = scale_of(module, query.shape[-1])
     if indices is not None:
         attention_mask, by_row = selection_mask(module, attention_mask, indices)
         if by_row is not None:
@@ -180,5 +188,9 @@ def _with_weights(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
 
 
 def _records_weights() -> bool:
-    recorded = None if _RECORDED is None or torch.compiler.is_compiling() else _RECORDED.get()
+    if torch.compiler.is_compiling():
+        return False
+    if _RECORDED is None:  # then only the layer that has called us knows
+        return sys._getframe(2).f_locals.get("output_attentions") is True
+    recorded = _RECORDED.get()
     return any(name.endswith("attentions") for name in recorded) if recorded else False

@@ -17,30 +17,23 @@ from torch import Tensor
 from transformers import masking_utils
 
 from .._torch_internals import is_watched
+from ._known import recognise
 
 Rule = Callable[..., Any]
 Interval = tuple[Tensor, Tensor]
 
 _FAR = 2**40  # beyond any position
 
-# The factories we know, and the variables that their closures must hold.
-_FACTORIES = {
-    "and_masks": ("mask_functions",),
-    "or_masks": ("mask_functions",),
-    "sliding_window_overlay": ("sliding_window",),
-    "sliding_window_bidirectional_overlay": ("sliding_window",),
-    "chunked_overlay": ("chunk_size", "left_padding"),
-    "blockwise_overlay": ("block_sequence_ids",),
-    "packed_sequence_mask_function": ("packed_sequence_mask",),
-    "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
-}
-_FACTORY_OF_CODE = {
-    code: name
-    for name, variables in _FACTORIES.items()
-    if hasattr(masking_utils, name)
-    for code in getattr(masking_utils, name).__code__.co_consts
-    if getattr(code, "co_freevars", None) == variables
-}
+
+def _if_unchanged(name: str) -> Rule | None:
+    function = getattr(masking_utils, name, None)
+    return function if recognise(function)[0] == name else None
+
+
+# Settled here, because `torch.compile` can compare functions and cannot read them.
+CAUSAL = _if_unchanged("causal_mask_function")
+BIDIRECTIONAL = _if_unchanged("bidirectional_mask_function")
+_COUNTS_DOCUMENTS = _if_unchanged("find_packed_sequence_indices") is not None
 
 
 def causal_span(rule: Rule, overlay: str) -> int:
@@ -50,41 +43,40 @@ def causal_span(rule: Rule, overlay: str) -> int:
         return 0
     first, second = variables[0]
     factory, variables = _take_apart(first)
-    is_match = factory == overlay and second is masking_utils.causal_mask_function
+    is_match = factory == overlay and second is CAUSAL
     return max(int(variables[0]), 0) if is_match else 0
 
 
-def interval(rule: Rule, positions: Tensor, packed: bool = False) -> Interval | None:
+def interval(rule: Rule, positions: Tensor, documents: Tensor | None = None) -> Interval | None:
     """The keys [start, stop) of queries at `positions` (batch, queries), or None if unknown.
 
-    `packed` says that an enclosing rule keeps each query to its own document.
+    `documents` are the ids by which an enclosing rule keeps each query to its own.
     """
-    if rule is masking_utils.causal_mask_function:
+    if rule is CAUSAL:
         return positions - _FAR, positions + 1
-    if rule is masking_utils.bidirectional_mask_function:
+    if rule is BIDIRECTIONAL:
         return positions - _FAR, positions + _FAR
     factory, variables = _take_apart(rule)
     if factory in ("and_masks", "or_masks"):
-        return _combine(variables[0], factory == "and_masks", positions, packed)
+        return _combine(variables[0], factory == "and_masks", positions, documents)
     if factory == "sliding_window_overlay" and variables[0] > 0:
         return positions - variables[0] + 1, positions + _FAR
     if factory == "sliding_window_bidirectional_overlay" and variables[0] >= 0:
         return positions - variables[0], positions + variables[0] + 1
-    if factory == "chunked_overlay":
+    if factory == "chunked_overlay" and variables[0] > 0:
         size, left_padding = variables
         start = positions - (positions - left_padding[:, None]) % size
         return start, start + size
     if factory == "packed_sequence_mask_function":
         ids = variables[0]
         # Beside a remapping, the ids are the library's own running count.
-        is_count = packed and is_watched()
+        is_count = ids is documents and is_watched() and _COUNTS_DOCUMENTS
         return _own_run(ids, positions) if is_count or _ids_are_runs(ids) else None
     if factory == "blockwise_overlay" and _ids_are_runs(variables[0], least=0):
         start, stop = _own_run(variables[0], positions)
         in_block = _at(variables[0], positions) >= 0
         return start.where(in_block, positions), stop.where(in_block, positions)
-    if factory == "remap_positions_for_packed_sequence" and packed:
-        # Within one document, position ids and key indices differ by a constant.
+    if factory == "remap_positions_for_packed_sequence" and _count_up(variables[1], documents):
         own = _at(variables[1], positions)
         inner = interval(variables[0], own)
         return None if inner is None else (inner[0] + positions - own, inner[1] + positions - own)
@@ -94,18 +86,19 @@ def interval(rule: Rule, positions: Tensor, packed: bool = False) -> Interval | 
 def _take_apart(rule: Rule) -> tuple[str | None, list[Any]]:
     if torch.compiler.is_dynamo_compiling():
         return None, []  # it hides what closures hold
-    factory = _FACTORY_OF_CODE.get(getattr(rule, "__code__", None))
-    return factory, [cell.cell_contents for cell in rule.__closure__ or ()] if factory else []
+    return recognise(rule)
 
 
 def _combine(
-    rules: tuple[Rule, ...], intersect: bool, positions: Tensor, packed: bool
+    rules: tuple[Rule, ...], intersect: bool, positions: Tensor, documents: Tensor | None
 ) -> Interval | None:
-    if intersect and any(_take_apart(rule)[0] == "packed_sequence_mask_function" for rule in rules):
-        packed = packed or any(_remaps(rule) for rule in rules)
+    if intersect and any(_remaps(rule) for rule in rules):
+        for factory, variables in map(_take_apart, rules):
+            if factory == "packed_sequence_mask_function":
+                documents = variables[0]
     starts, stops = [], []
     for rule in rules:
-        part = interval(rule, positions, packed)
+        part = interval(rule, positions, documents)
         if part is None:
             return None
         starts.append(part[0])
@@ -124,6 +117,15 @@ def _remaps(rule: Rule) -> bool:
     if factory == "or_masks":
         return any(_remaps(part) for part in variables[0])
     return factory == "remap_positions_for_packed_sequence"
+
+
+def _count_up(position_ids: Tensor, documents: Tensor | None) -> bool:
+    """Whether, within each document, position ids and key indices differ by a constant."""
+    if documents is None or documents.shape != position_ids.shape:
+        return False
+    if is_watched():
+        return _COUNTS_DOCUMENTS
+    return bool(((position_ids.diff() == 1) | (documents.diff() != 0)).all())
 
 
 def _at(per_token: Tensor, positions: Tensor) -> Tensor:

@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
-from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+from transformers.generation.continuous_batching.continuous_api import (
+    ContinuousBatchingManager,
+    ContinuousMixin,
+)
 
 from .._arrays import to_numpy
 from .._masks import PLAIN_CAUSAL, Mask, causal, placed, within_sequences
 from .._plan import Placement, Source, reads_in_place
+from .._versions import has, require
 from ._cached import CachedPair
 
 # For each kind of layer, the step that was last seen, and its mask and pages.
@@ -27,6 +31,11 @@ _steps: "weakref.WeakKeyDictionary[Any, tuple[Tensor, Mask, Placement | None]]" 
 
 @functools.cache
 def allow_continuous_batching() -> None:
+    if not has("continuous batching"):
+        # The first would only log an error that the second raises.
+        for name in ("generate_batch", "init_continuous_batching"):
+            setattr(ContinuousMixin, name, _refused_if_ours(getattr(ContinuousMixin, name)))
+        return
     switch, update = (
         ContinuousBatchingManager.switch_to_cb_friendly_attn,
         PagedAttentionCache.update,
@@ -69,6 +78,16 @@ def allow_continuous_batching() -> None:
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_ours
     PagedAttentionCache.update = update_in_place
+
+
+def _refused_if_ours(method: Any) -> Any:
+    @functools.wraps(method)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model.config._attn_implementation == "causal_attention":
+            require("continuous batching")
+        return method(model, *args, **kwargs)
+
+    return checked
 
 
 def _describe_step(allocator: Any, kwargs: Any, k: Tensor) -> tuple[Mask, Placement | None]:

@@ -11,7 +11,8 @@ from ..._arrays import FLOAT_BITS, Array, holds_integers, type_name
 from ..._call import Plan, Source
 from .. import numpy
 from . import derivatives
-from .calls import Operands, flatten, varying_alike
+from .calls import Operands, flatten
+from .sharding import has_explicit_axes, type_of, varying_alike
 
 xp = jnp
 
@@ -49,10 +50,10 @@ def draw_seed() -> None:
 def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
     operands = flatten(plan, q, source)
     call = functools.partial(_compiled, plan.weights_only)
-    sharding = jax.typeof(q).sharding
-    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(operands)):
+    if any(map(has_explicit_axes, jax.tree.leaves(operands))):
         # The kernel takes whole arrays. XLA gathers them, and the result is shared out as q is.
-        rows = jax.P(*sharding.spec[:3])
+        sharding = type_of(q).sharding
+        rows = jax.sharding.PartitionSpec(*sharding.spec[:3])
         call = jax.sharding.auto_axes(call, out_sharding=(sharding.update(spec=rows),) * 2)
     try:
         return call(varying_alike(operands))

@@ -13,6 +13,7 @@ from ..._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Gradients, Options, Plan, So
 from ..._threads import get_num_threads
 from ..by_blocks import find_terms
 from .ffi import Arrays, on_host
+from .sharding import varying_alike
 
 # Numbers cross as bytes: as operands, since each new constant would compile a program of its own,
 # and whole, since JAX would cut them to 32 bits.
@@ -111,20 +112,6 @@ def terms(results: Arrays, given: Arrays, **constants: Any) -> None:
         result.fill(0)  # the last block may run past the queries
         if (value := getattr(found, name)) is not None:
             (result[:, :, : rows.stop - first] if result.ndim else result)[...] = value
-
-
-def varying_alike(tree: Any, like: Any = None) -> Any:
-    """Under `shard_map`, each array says over which axes it varies, and all here must agree."""
-    axes = frozenset().union(*(_varies_over(x) for x in jax.tree.leaves(like or tree)))
-
-    def widened(x: Array) -> Array:
-        return jax.lax.pcast(x, tuple(axes - _varies_over(x)), to="varying")
-
-    return jax.tree.map(widened, tree) if axes else tree
-
-
-def _varies_over(x: Array) -> frozenset[str]:
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def _seed_words(seed: Any) -> Array:

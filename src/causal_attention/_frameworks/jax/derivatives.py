@@ -13,6 +13,7 @@ from . import calls
 from .calls import Operands
 from .ffi import Arrays
 from .linear import linear
+from .sharding import type_of
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -40,7 +41,7 @@ def _attend_with_tangents(weights_only: bool, primals: Any, tangents: Any) -> An
         return [found[name] for name in names]
 
     found = linear(push, pull, fixed, list(moving.values()), 2)
-    return results, (*found, SymbolicZero(jax.typeof(results[2])))
+    return results, (*found, SymbolicZero(type_of(results[2])))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -15,6 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._versions import check_floor
+
+check_floor("jax")
+
 TARGET = "causal_attention"
 
 Arrays = dict[str, Any]

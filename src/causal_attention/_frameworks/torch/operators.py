@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from ..._call import Gradients, Plan
-from ..._torch_internals import exports_to_onnx, is_transforming, outside_graph
+from ..._torch_internals import ON_HOST, exports_to_onnx, is_transforming, outside_graph
 from . import devices, onnx
 from .derivatives import attention_stage, gradients_stage, inputs_of, save, saved
 from .devices import empty_like_q, sum_type
 from .operands import NAMES, SCHEMA, by_name, flatten, mapped_one_by_one, unflatten
-
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # masks and seeds are read on the host
 
 
 @torch.library.custom_op(
     "causal_attention::forward",
     mutates_args=(),
     schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    tags=_TAGS,
+    **ON_HOST,  # masks and seeds are read there
 )
 def forward_op(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     return devices.forward(*unflatten(operands), True, True)
@@ -55,7 +53,7 @@ def _define_backward(name: str, learns_bias: bool) -> Any:
 
     schema = f"(Tensor out, Tensor stats, Tensor grad_out, Tensor grad_lse, {SCHEMA})"
     schema += f" -> ({', '.join(['Tensor'] * len(wanted))})"
-    op = torch.library.custom_op(name, real, mutates_args=(), schema=schema, tags=_TAGS)
+    op = torch.library.custom_op(name, real, mutates_args=(), schema=schema, **ON_HOST)
     op.register_fake(fake)
     op.register_vmap(mapped_one_by_one(op))
     return op

@@ -16,9 +16,11 @@ import torch
 from torch.nn import attention as registry
 
 from ..._torch_internals import FUSED_BACKWARD, FUSED_FORWARD, FUSED_LAYER, UNFUSED, unregister
+from ..._versions import require
 from . import fused, layer, unfused
 
 NAME = "causal_attention"
+_HAS_REGISTRY = hasattr(registry, "restore_flash_attention_impl")
 
 # Each function returns its operator's results, or None to leave the call to PyTorch.
 _KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
@@ -67,9 +69,10 @@ def activate() -> Activation:
 
     A call that we cannot serve, or would serve more slowly, runs PyTorch's own code.
     """
+    require("activate")
     with _lock:
         activation = Activation(_library is not None)
-        if registry.current_flash_attention_impl() is None:
+        if _HAS_REGISTRY and registry.current_flash_attention_impl() is None:
             registry.activate_flash_attention_impl(NAME)
         else:  # the registry holds one at a time, and a GPU's must not be put out
             _install()
@@ -79,7 +82,7 @@ def activate() -> Activation:
 def deactivate() -> None:
     """Gives PyTorch its own kernels back. A pending backward pass stays right."""
     with _lock:
-        if registry.current_flash_attention_impl() == NAME:
+        if _HAS_REGISTRY and registry.current_flash_attention_impl() == NAME:
             registry.restore_flash_attention_impl()
         _Installed().remove()
 
@@ -127,4 +130,5 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
     return kernel
 
 
-registry.register_flash_attention_impl(NAME, register_fn=_install)
+if _HAS_REGISTRY:
+    registry.register_flash_attention_impl(NAME, register_fn=_install)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..._torch_internals import cpu_capabilities
+
 _DECODE_QUERIES = 4  # up to here, time goes by the bytes of K and V rather than by products
 _NEVER = 2**62
 
@@ -37,7 +39,7 @@ for _dtype, _features in (
     (torch.bfloat16, ("avx512_bf16", "amx_bf16", "bf16")),
     (torch.float16, ("amx_fp16",)),
 ):
-    if any(map(torch.cpu.get_capabilities().get, _features)):
+    if any(map(cpu_capabilities().get, _features)):
         FORWARD[_dtype] = _WIDE._replace(work=_NEVER)
         del BACKWARD[_dtype]
 
