@@ -60,7 +60,9 @@ aarch64)
   ;;
 windows)
   home=$(python_for win-64)
-  install_for --platform win_amd64 dist/*win_amd64.whl "${for_tests[@]}" colorama 'numpy==1.26.*'
+  # Newer builds of safetensors need a system library that Wine 8 lacks.
+  install_for --platform win_amd64 dist/*win_amd64.whl "${for_tests[@]}" colorama \
+    'numpy==1.26.*' safetensors==0.4.3 matplotlib
   export WINEPREFIX=$work/wine WINEDEBUG=-all WINEPATH="Z:$home/Library/bin" TEST_EFFORT=0.3
   export WINEDLLOVERRIDES="mscoree,mshtml=" PYTHONPATH=Z:$work/libraries
   trap 'wineserver --kill || true; rm -rf "$work"' EXIT
@@ -68,7 +70,8 @@ windows)
   windows_python() { cat | { wine "$home/python.exe" "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat; }
   first_example windows_python -m causal_attention
   windows_python -m causal_attention --info </dev/null
-  windows_python -m pytest -q ${T:-tests/kernel} </dev/null
+  windows_python -m pytest -q tests/{kernel,cli,learn} --ignore tests/cli/test_command_docs.py \
+    tests/library/test_{caches,interface,masks,process}.py </dev/null
   ;;
 *)
   echo "usage: $0 x86_64|aarch64|windows" >&2

@@ -11,11 +11,14 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from causal_attention._cli import main
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "causal_attention"]
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX files or signals")
 
 IDENTITY = "2 2\n1 0\n0 1\n1 0\n0 1\n1 0\n0 1\n"
 IDENTITY_OUTPUT = "[1.0000 0.0000]\n[0.3302 0.6698]\n"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from command_support import COMMAND, ROOT, refusal, run
+from command_support import COMMAND, ROOT, posix_only, refusal, run
 
 from causal_attention._cli.running import program
 
@@ -124,8 +124,10 @@ def test_an_endless_loop_meets_the_time_limit(judge, source, function):
     assert status == 1 and "still running after 0.2 s" in out
 
 
-@pytest.mark.parametrize("event", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_that_a_solution_starts_outlives_the_command(tmp_path, event):
+@posix_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_nothing_that_a_solution_starts_outlives_the_command(tmp_path, name):
+    event = signal.Signals[name]
     os.mkfifo(tmp_path / "alive")
     (tmp_path / "loop").write_text("#!/bin/sh\n(echo up; sleep 60) >alive &\nwait\n")
     (tmp_path / "loop").chmod(0o755)
@@ -147,7 +149,7 @@ def test_a_test_needs_only_numpy():
         f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
         "from causal_attention._cli import main; from causal_attention import learn\n"
         "print(learn.check(lambda q, k, v: v).passed)\n"
-        f"main(['--test', '{ROOT}/examples/solution.py'])"
+        f"main(['--test', '{ROOT.as_posix()}/examples/solution.py'])"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "3\n" + PASSED
 

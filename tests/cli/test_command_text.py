@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from command_support import IDENTITY, IDENTITY_OUTPUT, random_matrices, refusal, run
+from command_support import IDENTITY, IDENTITY_OUTPUT, posix_only, random_matrices, refusal, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -172,6 +172,7 @@ def test_bad_text_names_its_cause(text, message):
     assert message in refusal(stdin=text)
 
 
+@posix_only
 def test_errors_name_the_file(tmp_path):
     (tmp_path / "empty.txt").touch()
     assert "empty.txt: line 1: the input is empty" in refusal(tmp_path / "empty.txt")

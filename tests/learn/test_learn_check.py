@@ -183,6 +183,7 @@ def test_each_other_failure_has_its_own_message(body, message, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="Windows has no alarms")
 def test_an_endless_loop_is_stopped_and_the_callers_alarm_is_kept():
     before = signal.getsignal(signal.SIGALRM)
     loop = "while n > 2:\n        try: n += 1\n        except Exception: pass\n    return"

@@ -229,7 +229,9 @@ def _write_and_attend(
     placement = Placement(
         int(lengths.max(initial=0)),
         pages=np.maximum(pages, 0),  # the mask hides a lost page, so any will do in its place
-        page_starts=np.cumsum([0, *(len(sequence.pages) for sequence in sequences)]),
+        page_starts=np.cumsum(
+            [0, *(len(sequence.pages) for sequence in sequences)], dtype=np.int64
+        ),
         query_starts=query_starts if batch == 1 else None,
     )
     store.write(placement, call.k, call.v, lengths - added)

@@ -82,7 +82,7 @@ def _lower_alone(pattern: Pattern, queries: int, keys: int) -> Bounds:
         stop = np.maximum(stop, prefix)
         if pattern.window:
             # Rows differ in how many keys outlast the window, so the window moves into expiry.
-            key = np.arange(keys)
+            key = np.arange(keys, dtype=np.int64)
             expiry = np.where(key < np.maximum(prefix, kept), FAR, key + window - _per_row(offset))
             start, kept = np.zeros_like(start), 0
     if pattern.valid is not None:
@@ -117,7 +117,7 @@ def as_arrays(bounds: Bounds, queries: int) -> Bounds:
     """The same bounds with start, stop and position spelled out as (batch or 1, queries)."""
     if not isinstance(bounds.start, int):
         return bounds
-    query = np.arange(queries)[None]
+    query = np.arange(queries, dtype=np.int64)[None]
     return bounds._replace(
         start=query + bounds.start, stop=query + bounds.stop, position=query + bounds.position
     )
@@ -127,7 +127,7 @@ def visible_within(bounds: Bounds, queries: slice, keys: slice) -> np.ndarray:
     """Booleans (batch or 1, heads or 1, queries, keys) for those spans."""
     start, stop, _, kept, expiry, table, bits = as_arrays(bounds, queries.stop)
     start, stop = (bound[:, None, queries, None] for bound in (start, stop))
-    query, key = np.arange(queries.start, queries.stop), np.arange(keys.start, keys.stop)
+    query, key = (np.arange(x.start, x.stop, dtype=np.int64) for x in (queries, keys))
     visible = ((start <= key) | (key < kept)) & (key < stop)
     if expiry is not None:
         visible = visible & (query[:, None] < expiry[:, None, None, keys])
@@ -177,7 +177,7 @@ def _own_document(documents: np.ndarray, position: np.ndarray) -> tuple[Any, Any
         )
     if not keys:
         return 0, 0
-    key, changes = np.arange(keys), documents != np.roll(documents, 1, axis=1)
+    key, changes = np.arange(keys, dtype=np.int64), documents != np.roll(documents, 1, axis=1)
     starts = np.maximum.accumulate(np.where(changes, key, 0), axis=1)
     ends = np.where(np.roll(changes, -1, axis=1), key + 1, keys)
     ends = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]

@@ -25,7 +25,8 @@ def within_window(mask: Mask, limit: Mask) -> Mask:
     pattern, (window, kept) = mask._pattern, window_of(limit)
     if pattern.start is not None or pattern.offset is not None or pattern.prefix is not None:
         raise ValueError(
-            f"mask is {mask!r}; a cache with a window expects no offset, prefix or bounds"
+            f"mask is {mask!r}; a cache with a window expects no offset, prefix or bounds. "
+            "For a dense mask or a rule, pass causal() & mask"
         )
     if pattern.window and (pattern.window > window or pattern.keep_first > kept):
         raise ValueError(f"mask is {mask!r}; expected it within the cache's {limit!r}")

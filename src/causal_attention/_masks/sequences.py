@@ -37,7 +37,7 @@ def locate_queries(pattern: Pattern, queries: int, keys: int) -> tuple[Any, Any,
     given = {"query_edges": pattern.query_edges, "key_edges": pattern.key_edges}
     query_edges, key_edges = read_edges(given, None, None)
     row = np.arange(max(1, -(-query_edges[-1] // queries)))[:, None]
-    token = np.arange(queries) + row * queries
+    token = np.arange(queries, dtype=np.int64) + row * queries
     # Queries past the last sequence are padding: one more sequence, with no keys.
     query_edges, key_edges = np.append(query_edges, token.size), np.append(key_edges, key_edges[-1])
     owners = np.searchsorted(query_edges, token, side="right") - 1

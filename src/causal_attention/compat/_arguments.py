@@ -65,5 +65,5 @@ def in_pages(
     table: np.ndarray, lengths: np.ndarray, pool: Tensor, query_starts: Any = None
 ) -> Placement:
     is_used = np.arange(table.shape[1]) * pool.shape[1] < lengths[:, None]
-    page_starts = np.concatenate([[0], is_used.sum(1).cumsum()])
+    page_starts = np.concatenate([[0], is_used.sum(1).cumsum(dtype=np.int64)])
     return Placement(int(lengths.max(initial=0)), 0, 0, table[is_used], page_starts, query_starts)

@@ -104,7 +104,7 @@ def _describe_step(allocator: Any, kwargs: Any, k: Tensor) -> tuple[Mask, Placem
 
     counts, lengths, size = np.diff(query_edges), np.diff(key_edges), allocator.tokens_per_page
     pages = [rows[first:end:size] // size for first, end in itertools.pairwise(key_edges)]
-    page_starts = np.cumsum([0, *map(len, pages)])
+    page_starts = np.cumsum([0, *map(len, pages)], dtype=np.int64)
     positions = np.arange(query_edges[-1]) + (lengths - query_edges[1:]).repeat(counts)
     mask = placed(PLAIN_CAUSAL, positions[None], 0, lengths.repeat(counts))
     return mask, Placement(
