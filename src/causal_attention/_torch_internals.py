@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -27,6 +28,8 @@ __all__ = ["is_transforming", "outside_graph", "tree_map_only"]
 
 _MODES = torch._C._TorchDispatchModeKey
 _MAPS_INDICES = at_least("torch", "2.13")
+# Before, `is_in_onnx_export` may know only of the TorchScript exporter.
+_ONNX_SAYS_SO, _ONNX_EXPORTER = at_least("torch", "2.8"), "torch.onnx._internal.exporter._core"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Keeps a `custom_op` out of CUDA graphs, in the versions that have a way to.
@@ -91,7 +94,10 @@ def compiles_one_graph() -> Any:
 def exports_to_onnx() -> bool:
     if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
         return False
-    return torch.onnx.is_in_onnx_export()
+    if _ONNX_SAYS_SO or _ONNX_EXPORTER not in sys.modules:
+        return torch.onnx.is_in_onnx_export()
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return torch.onnx.is_in_onnx_export() or _ONNX_EXPORTER in callers
 
 
 def may_be_recomputed() -> bool:

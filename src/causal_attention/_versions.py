@@ -11,7 +11,7 @@ FLOORS = {"numpy": "1.26", "torch": "2.6", "transformers": "4.57", "jax": "0.5"}
 # For each feature: its name in an error, and the package and version that it needs.
 FEATURES = {
     "activate": ("compat.activate()", "torch", "2.9"),
-    "continuous batching": ("continuous batching (generate_batch)", "transformers", "5.19"),
+    "continuous batching": ("continuous batching (generate_batch)", "transformers", "5.25"),
     "recurrent layers": ("a Cache for a model with recurrent layers", "transformers", "5.5"),
     "cache keyword": ("cache= in place of past_key_values=", "transformers", "5.24"),
 }

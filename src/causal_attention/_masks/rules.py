@@ -59,7 +59,7 @@ class _Indices:
 
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
-        b, h = (self.xp.asarray(x, **self.place) for x in (row, head))
+        b, h = (self.xp.full((), x, **self.place) for x in (row, head))
         i, j = (self.xp.arange(x.start, x.stop, **self.place) for x in (queries, keys))
         shape = (i.shape[0], j.shape[0])
         if self.is_mapped:

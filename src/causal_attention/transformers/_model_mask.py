@@ -47,6 +47,9 @@ class ModelMask(StandIn):
         visible = torch.tensor(self.mask.to_dense(*self.shape[2:]), device=self.device)[:, None]
         return visible.expand(self.shape)
 
+    def contiguous(self) -> "ModelMask":
+        return self
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Bounds live on the host and have no type, so they go anywhere as they are."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
