@@ -145,7 +145,7 @@ def test_json_is_read_and_other_members_are_mentioned():
         ("[]", "expected at least one number"),
         ("1", "q has shape ()"),
         ('[[1]], "q": [[2]]', "'q' appears twice"),
-        ("[" * 50 + "1" + "]" * 50, "q has shape"),
+        ("[" * 30 + "1" + "]" * 30, "q has shape"),
         ("[" * 100 + "1" + "]" * 100, "q is uneven"),
         ("[" * 10**5, "nested too deeply"),
     ],

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import transformers
+from support import has
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from causal_attention._backends import cpu
@@ -15,6 +16,7 @@ from causal_attention.transformers import register
 OURS = "causal_attention"
 VOCABULARY = 64
 LAYERS = 2
+CACHE = "cache" if has("transformers", "5.24") else "past_key_values"
 SPAN = 5  # of windows and chunks
 
 _COMMON = {
@@ -109,6 +111,14 @@ def runs_without_dense_masks():
         yield
     assert len(plans) >= LAYERS
     assert all(plan.options.bias is None and plan.bounds().tiles is None for plan in plans)
+
+
+def their_mask(maker, batch, queries, keys, q_offset=0, **keywords):
+    """From transformers' `sdpa_mask` or `eager_mask`, however it takes the queries."""
+    where = {"q_length": queries, "q_offset": q_offset}
+    if not has("transformers", "5.4"):
+        where = {"cache_position": torch.arange(queries) + q_offset}
+    return maker(batch_size=batch, kv_length=keys, allow_is_causal_skip=False, **where, **keywords)
 
 
 def assert_close(actual, expected):

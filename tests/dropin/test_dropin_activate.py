@@ -13,6 +13,7 @@ import torch
 from dropin_models import kernel_calls
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import has, needs
 from torch import nn
 from torch.nn import attention as registry
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -20,9 +21,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from causal_attention import compat
-from causal_attention.compat._activation import fused, layer, unfused
+from causal_attention.compat._activation import NAME, fused, layer, unfused
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
+pytestmark = [needs("activate"), pytest.mark.filterwarnings("ignore:.*nested tensors")]
 SHAPE = (2, 3, 9, 8)
 
 
@@ -256,12 +257,12 @@ def test_blocks_nest_and_everything_is_restored():
         with compat.activate() as inner:
             sdpa(*inputs)
         sdpa(*inputs)
-        assert registry.current_flash_attention_impl() == "causal_attention"
+        assert not has("torch", "2.13") or registry.current_flash_attention_impl() == NAME
         raise ZeroDivisionError
     sdpa(*inputs)
     compat.deactivate()
     assert (outer.served, inner.served) == (2, 1)
-    assert registry.current_flash_attention_impl() is None
+    assert not has("torch", "2.13") or registry.current_flash_attention_impl() is None
     assert tables() == before
 
 
@@ -277,6 +278,7 @@ def is_one_of_our_kernels(x):
     return type(x) is types.FunctionType and x.__qualname__ == "_either.<locals>.kernel"
 
 
+@needs("torch", "2.13")
 def test_pytorchs_registry_switches_us_and_keeps_another_library():
     class Other:
         def remove(self):

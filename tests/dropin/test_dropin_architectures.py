@@ -4,7 +4,9 @@ from collections import defaultdict
 
 import pytest
 from dropin_architectures import MATCHES, REFUSED, UNUSED, WRONG, model_classes, verdict
-from support import ROOT
+from support import ROOT, has, needs
+
+NEWEST = needs("transformers", "5.27")
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +18,11 @@ def _no_downloads(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("BridgeTowerModel", MATCHES),  # it calls a layer causal that is not, and passes no mask
-        ("DeepseekV32Model", MATCHES),  # it selects its keys
+        # It calls a layer causal that is not, and passes no mask.
+        pytest.param("BridgeTowerModel", MATCHES, marks=needs("transformers", "5.0")),
+        pytest.param("DeepseekV32Model", MATCHES, marks=NEWEST),  # it selects its keys
         ("BloomModel", UNUSED),
-        ("GPTNeoModel", REFUSED),
+        ("GPTNeoModel" if has("transformers", "5.13") else "SamVisionModel", REFUSED),
     ],
 )
 def test_each_outcome(name, expected):
@@ -28,7 +31,7 @@ def test_each_outcome(name, expected):
 
 def test_a_wrong_kernel_would_be_noticed(monkeypatch):
     monkeypatch.setattr("causal_attention.transformers._masks._valid_keys", lambda *_: None)
-    assert verdict("BertModel")[0] == WRONG
+    assert verdict("BertModel" if has("transformers", "5.0") else "GemmaModel")[0] == WRONG
 
 
 @pytest.mark.slow

@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
-from dropin_models import DECODERS, assert_close, decoder_twins, tiny_config, tokens, twins
+import transformers
+from dropin_models import CACHE, DECODERS, assert_close, decoder_twins, tiny_config, tokens, twins
+from support import has, needs
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
-    ContinuousBatchingConfig,
     DynamicCache,
     GenerationConfig,
 )
@@ -41,14 +42,16 @@ USES = {
     "sampled": lambda: padded() | {"do_sample": True, "num_return_sequences": 2},
     "beams": lambda: padded() | {"num_beams": 3},
     "chunked prefill": lambda: padded() | {"prefill_chunk_size": 16},
-    "prompt lookup": lambda: repetitive() | {"prompt_lookup_num_tokens": 4},
+    "prompt lookup": lambda: repetitive() | {"prompt_lookup_num_tokens": 4, "eos_token_id": 99},
     "assisted": lambda: repetitive() | {"assistant_model": decoder_twins("llama")[1]},
 }
 
 
 def assert_generates_alike(ours, eager, options):
-    results = []
-    for model, cache in ((ours, {"past_key_values": Cache(ours.config)}), (eager, {})):
+    results, theirs = [], {}
+    if not has("transformers", "5.15") and options["input_ids"].shape[0] == 1:
+        theirs = {"past_key_values": DynamicCache()}  # their sliding layers could not be cut
+    for model, cache in ((ours, {"past_key_values": Cache(ours.config)}), (eager, theirs)):
         torch.manual_seed(0)
         results.append(model.generate(**options, **LOGITS, **cache))
     assert torch.equal(results[0].sequences, results[1].sequences)
@@ -60,7 +63,9 @@ def assert_generates_alike(ours, eager, options):
 def test_generate(family, use):
     with mock.patch.object(BlockStore, "read", autospec=True, side_effect=BlockStore.read) as read:
         assert_generates_alike(*decoder_twins(family), USES[use]())
-    assert read.called == (family == "deepseek_v3")  # only latent attention copies the cache out
+    # Only latent attention copies the cache out, in the releases that cache it compressed.
+    assert not read.called or family == "deepseek_v3"
+    assert read.called or family != "deepseek_v3" or not has("transformers", "5.27")
 
 
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
@@ -76,7 +81,14 @@ UNUSUAL = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("family", UNUSUAL)
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3n_text",
+        pytest.param("lfm2", marks=needs("recurrent layers")),
+        pytest.param("diffllama", marks=needs("transformers", "5.13")),  # once, it had no interface
+    ],
+)
 @pytest.mark.parametrize("use", ["greedy", "beams"])
 def test_shared_keys_recurrent_layers_and_models_that_work_on_the_cache(family, use):
     assert_generates_alike(*twins(tiny_config(family, **UNUSUAL[family])), USES[use]())
@@ -88,12 +100,14 @@ def test_shared_keys_recurrent_layers_and_models_that_work_on_the_cache(family, 
 def test_a_prompts_cache_serves_several_turns_after_a_copy_or_a_file(tmp_path, family, dtype):
     model, prompt = decoder_twins(family)[0], tokens(1, LENGTH)
     cache = Cache(model.config, dtype=dtype)
-    model(prompt[:, :-3], cache=cache)
+    model(prompt[:, :-3], **{CACHE: cache})
     cache.save(path := tmp_path / "prompt")
 
     def converse(cache):
-        reply = model.generate(prompt, cache=cache, max_new_tokens=5)
-        return model.generate(torch.cat([reply, prompt[:, :9]], 1), cache=cache, max_new_tokens=5)
+        reply = model.generate(prompt, **{CACHE: cache}, max_new_tokens=5)
+        return model.generate(
+            torch.cat([reply, prompt[:, :9]], 1), **{CACHE: cache}, max_new_tokens=5
+        )
 
     expected = converse(
         Cache(model.config, dtype=dtype) if dtype else DynamicCache(config=model.config)
@@ -113,12 +127,13 @@ def test_a_prompts_cache_serves_several_turns_after_a_copy_or_a_file(tmp_path, f
 def test_read_append_and_the_size_of_a_sliding_layer():
     ours, eager = twins(tiny_config("gemma2", max_position_embeddings=1024))
     cache, theirs, twin = Cache(ours.config), DynamicCache(config=eager.config), Cache(ours.config)
-    ours(tokens(2, 900), cache=cache), eager(tokens(2, 900), cache=theirs)
+    ours(tokens(2, 900), **{CACHE: cache}), eager(tokens(2, 900), **{CACHE: theirs})
     assert_close(cache.read(), [(layer.keys, layer.values) for layer in theirs.layers])
     assert cache.nbytes == sum(x.nbytes for pair in cache.read() for x in pair)
     assert cache.layers[0].history.store.room <= 128
     twin.append(*cache.read(1), 1)
     assert_close(twin.read(), [None, cache.read(1)])
+    ours(tokens(2, 1), **{CACHE: cache})
     with pytest.raises(ValueError, match="activate_past_recording"):
         cache.crop(-3)
 
@@ -129,14 +144,14 @@ def test_integers_stay_close_and_weights_can_be_asked_for(dtype):
     ours, eager = (model.to(dtype) for model in twins(tiny_config("llama")))
     expected = eager(tokens(1, LENGTH), output_attentions=True)
     for options in ({}, {"output_attentions": True}):
-        found = ours(tokens(1, LENGTH), cache=Cache(ours.config, dtype="int8"), **options)
+        found = ours(tokens(1, LENGTH), **{CACHE: Cache(ours.config, dtype="int8")}, **options)
         assert (found.logits - expected.logits).norm() < 0.04 * expected.logits.norm()
     torch.testing.assert_close(found.attentions, expected.attentions, atol=0.05, rtol=0)
 
 
 def test_with_gradients_on_forward_works_and_backward_is_refused():
     ours, eager = decoder_twins("llama")
-    logits = ours(tokens(1, 9), cache=Cache(ours.config)).logits
+    logits = ours(tokens(1, 9), **{CACHE: Cache(ours.config)}).logits
     assert_close(logits, eager(tokens(1, 9)).logits)
     with pytest.raises(RuntimeError, match="no gradient passes"):
         logits.sum().backward()
@@ -147,20 +162,20 @@ def test_a_compiled_model():
     ours, eager = decoder_twins("llama")
     torch.compiler.reset()
     compiled, cache, ids = torch.compile(ours, backend="eager"), Cache(ours.config), tokens(1, 9)
-    found = [compiled(part, cache=cache).logits for part in ids.split([7, 1, 1], 1)]
+    found = [compiled(part, **{CACHE: cache}).logits for part in ids.split([7, 1, 1], 1)]
     assert_close(torch.cat(found, 1), eager(ids).logits)
 
 
 def test_what_it_cannot_serve_is_refused_by_name(tmp_path):
     ours, eager = decoder_twins("llama")
     with pytest.raises(ValueError, match="llama runs with attn_implementation='eager'"):
-        eager.generate(tokens(1, 4), cache=Cache(eager.config), max_new_tokens=2)
+        eager.generate(tokens(1, 4), **{CACHE: Cache(eager.config)}, max_new_tokens=2)
     with pytest.raises(ValueError, match="t5 has an encoder"):
         Cache(AutoConfig.for_model("t5"))
     with pytest.raises(ValueError, match="falcon_h1 has hybrid layers"):
         Cache(AutoConfig.for_model("falcon_h1"))
     with pytest.raises(AttributeError, match=r"transformers\.Cache\(model.config\)"):
-        ours.generate(tokens(1, 4), cache=KVCache(), max_new_tokens=2)
+        ours.generate(tokens(1, 4), **{CACHE: KVCache()}, max_new_tokens=2)
     Cache(ours.config).save(tmp_path / "cache")
     with pytest.raises(ValueError, match="expected mistral's"):
         Cache.load(tmp_path / "cache", tiny_config("mistral"))
@@ -182,7 +197,9 @@ def test_a_real_model_generates_the_tokens_of_sdpa_alone_and_in_a_batch():
 
     def alone(make_cache):
         return [
-            model.generate(torch.tensor([x]), settings, cache=make_cache())[0, len(x) :].tolist()
+            model.generate(torch.tensor([x]), settings, **{CACHE: make_cache()})[
+                0, len(x) :
+            ].tolist()
             for x in prompts
         ]
 
@@ -190,7 +207,7 @@ def test_a_real_model_generates_the_tokens_of_sdpa_alone_and_in_a_batch():
     model.set_attn_implementation("causal_attention")
     assert alone(lambda: Cache(model.config)) == expected
     assert alone(lambda: Cache(model.config, dtype="int8"))[1] == expected[1]
-    pool = ContinuousBatchingConfig(page_size=32, num_blocks=32, max_batch_tokens=32)
+    pool = transformers.ContinuousBatchingConfig(page_size=32, num_blocks=32, max_batch_tokens=32)
     together = model.generate_batch(
         prompts, settings, continuous_batching_config=pool, progress_bar=False
     )

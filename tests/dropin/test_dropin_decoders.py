@@ -3,6 +3,7 @@
 import pytest
 import torch
 from dropin_models import (
+    CACHE,
     DECODERS,
     LAYERS,
     assert_close,
@@ -12,6 +13,7 @@ from dropin_models import (
     runs_without_dense_masks,
     tokens,
 )
+from support import has, skip_before
 from transformers import DynamicCache, StaticCache
 
 pytestmark = [
@@ -52,6 +54,9 @@ def test_padding(family, kind):
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(family, cache, beams, kind):
+    if (family, cache) == ("deepseek_v3", "static"):
+        skip_before("transformers", "5.0")  # its static cache takes no narrower V
+
     def generate(model):
         return model.generate(
             tokens(2, LENGTH),
@@ -72,6 +77,8 @@ def test_generate(family, cache, beams, kind):
 @pytest.mark.parametrize("static", [False, True])
 @torch.no_grad()
 def test_chunked_prefill(family, static, kind):
+    if family == "deepseek_v3" and static:
+        skip_before("transformers", "5.0")
     ids, mask = tokens(2, LENGTH), padding(kind)
 
     def prefill(model):
@@ -83,7 +90,7 @@ def test_chunked_prefill(family, static, kind):
             model(
                 ids[:, first:end],
                 attention_mask=None if kind == "none" else mask[:, :end],
-                cache=cache,
+                **{CACHE: cache},
             ).logits
             for first, end in [(0, 3), (3, 4), (4, 11), (11, LENGTH)]
         ]
@@ -105,6 +112,8 @@ def test_packed_training(family):
 
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_cu_seq_lens_keep_documents_apart(family, use_cache):
+    if family == "gpt2" and use_cache:
+        skip_before("transformers", "5.3")  # the model drops the keywords
     ours, eager = decoder_twins(family)
     ids = tokens(1, sum(DOCUMENTS))
     positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
@@ -118,6 +127,9 @@ def test_cu_seq_lens_keep_documents_apart(family, use_cache):
             use_cache=use_cache,
         )
     apart = [eager(document).logits for document in ids.split(DOCUMENTS, 1)]
+    if family == "llama4_text" and not use_cache and not has("transformers", "5.23"):
+        # The model's own mask counts chunks from the start of the row.
+        apart = [eager(ids, position_ids=positions, use_cache=False).logits]
     assert_close(packed.logits, torch.cat(apart, 1))
 
 
@@ -133,6 +145,8 @@ def test_a_4d_mask_replaces_causality(family, boolean):
     ours, eager = decoder_twins(family)
     torch.manual_seed(1)
     visible = (torch.rand(2, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
+    if any(name.endswith("attn.bias") for name, _ in eager.named_buffers()):
+        visible = visible.tril()  # the eager attention of an older GPT-2 adds its own causality
     scores = 0.0 if boolean else torch.randn(visible.shape)
     additive = torch.where(visible, scores, torch.finfo(torch.float32).min)
     ids = tokens(2, LENGTH)

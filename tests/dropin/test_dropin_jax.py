@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from support import has, needs
 
 from causal_attention.compat import dot_product_attention, flax_attention
 
@@ -22,6 +23,8 @@ def normal(*shape):
 Q, K, V, BIAS = normal(2, 7, 4, 8), normal(2, 9, 2, 8), normal(2, 9, 2, 8), normal(1, 4, 7, 9)
 MASK = (normal(2, 1, 7, 9) > 0).at[:, :, 3].set(False)  # one query sees nothing
 LENGTHS = {"query_seq_lengths": jnp.array([7, 4]), "key_value_seq_lengths": jnp.array([0, 5])}
+# Older references lack `return_residual`, and ignore a window that comes alone.
+NEW_REFERENCE = needs("jax", "0.10")
 
 
 def assert_close(found, expected, tolerance=2e-5):
@@ -44,7 +47,7 @@ def test_the_signature_is_jaxs():
         [(x.name, x.kind, x.default) for x in inspect.signature(f).parameters.values()]
         for f in (dot_product_attention, jax.nn.dot_product_attention)
     )
-    assert ours == theirs
+    assert ours == theirs or (ours[:-1] == theirs and ours[-1][0] == "return_residual")
 
 
 @pytest.mark.parametrize(
@@ -53,11 +56,15 @@ def test_the_signature_is_jaxs():
         {},
         {"is_causal": True, "scale": 0.7, "implementation": "xla"},
         {"mask": MASK},
-        {"local_window_size": 2},
+        pytest.param({"local_window_size": 2}, marks=NEW_REFERENCE),
         {"local_window_size": (1, 3), "is_causal": True},
-        {"local_window_size": (2, -1)},
+        pytest.param({"local_window_size": (2, -1)}, marks=NEW_REFERENCE),
         LENGTHS,
-        {**LENGTHS, "mask": MASK, "local_window_size": (3, 1), "return_residual": True},
+        {**LENGTHS, "mask": MASK, "local_window_size": (3, 1)},
+        pytest.param(
+            {**LENGTHS, "mask": MASK, "local_window_size": (3, 1), "return_residual": True},
+            marks=NEW_REFERENCE,
+        ),
     ],
     ids=lambda options: " ".join(options),
 )
@@ -71,8 +78,9 @@ def test_matches_jax(options):
 
 
 def test_no_batch_half_types_and_traced_numbers():
+    residual = {"return_residual": True} if has("jax", "0.10") else {}
     for function in (
-        lambda f: f(*(np.asarray(x[0]) for x in (Q, K, V)), BIAS[0], return_residual=True),
+        lambda f: f(*(np.asarray(x[0]) for x in (Q, K, V)), BIAS[0], **residual),
         lambda f: jax.jit(lambda s, n, w: f(Q, K, V, scale=s, local_window_size=w, **n))(
             0.3, LENGTHS, (2, 1)
         ),
@@ -114,6 +122,7 @@ def test_linen_gives_the_same_results_weights_and_dropout(rate, broadcast):
     assert_close(run(flax_attention), run(linen.dot_product_attention))
 
 
+@needs("flax", "0.12")
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 def test_nnx_with_shared_heads_and_decoding(rate):
     x = normal(2, 4, 16)
@@ -129,6 +138,7 @@ def test_nnx_with_shared_heads_and_decoding(rate):
     assert_close(run(flax_attention), run(nnx.dot_product_attention))
 
 
+@needs("flax", "0.12")
 def test_nnx_is_sown_the_weights():
     def run(function):
         layer = nnx.MultiHeadAttention(2, 8, attention_fn=function, rngs=nnx.Rngs(0))

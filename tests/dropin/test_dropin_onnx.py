@@ -29,7 +29,7 @@ def exported(module, example, axes, path, **options):
 
     shapes = (tuple(dict.fromkeys(x, torch.export.Dim.DYNAMIC) for x in axes),)
     names = [f"input_{index}" for index in range(len(example))]
-    options = options or {"dynamic_shapes": shapes}
+    options = options or {"dynamo": True, "dynamic_shapes": shapes}
     torch.onnx.export(module.eval(), example, path, input_names=names, verbose=False, **options)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -3,12 +3,15 @@
 from unittest import mock
 
 import pytest
+import transformers
 from dropin_models import decoder_twins, tokens
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from support import needs
+from transformers import GenerationConfig
 
 from causal_attention._backends import cpu
 
 
+@needs("continuous batching")
 @pytest.mark.filterwarnings("error:.*causal_attention")
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "qwen2", "gemma2", "gpt_oss", "deepseek_v3"]
@@ -20,7 +23,7 @@ def test_generate_batch(family):
     ]
     settings = {
         "generation_config": GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1),
-        "continuous_batching_config": ContinuousBatchingConfig(
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
             page_size=8, num_blocks=128, max_batch_tokens=24
         ),
     }

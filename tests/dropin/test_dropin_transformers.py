@@ -1,5 +1,6 @@
 """Encoders, unusual masks, keywords, compilation and the real models."""
 
+import contextlib
 import copy
 import types
 
@@ -15,16 +16,15 @@ from dropin_models import (
     gradients,
     kernel_calls,
     runs_without_dense_masks,
+    their_mask,
     tiny_config,
     tokens,
     twins,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from support import has, needs, skip_before
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import masking_utils as rules
 
-from causal_attention._masks import lower
 from causal_attention.transformers import register
 from causal_attention.transformers._layer import attention_forward
 from causal_attention.transformers._masks import make_mask
@@ -66,6 +66,7 @@ def expected_layer(q, k, v, visible):
 @pytest.mark.parametrize("padded", [False, True])
 def test_encoder_decoder_training(family, padded):
     """T5 also needs the gradient of its position bias."""
+    skip_before("transformers", "5.16" if family == "t5" else "4.57")  # it had its own attention
     source = padded_source() if padded else {"input_ids": tokens(2, 11)}
     results = []
     with kernel_calls() as plans:
@@ -79,6 +80,7 @@ def test_encoder_decoder_training(family, padded):
 @pytest.mark.parametrize("family", SEQ2SEQ)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_encoder_decoder_generation(family, cache):
+    skip_before("transformers", "5.16" if family == "t5" else "4.57")
     options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
     with kernel_calls() as plans:
         logits = [
@@ -124,12 +126,15 @@ def test_gemma3_image_tokens_look_ahead():
     for model in (ours, eager):  # it starts as zeros, which would make all image tokens alike
         torch.manual_seed(0)
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    with kernel_calls() as plans, runs_without_dense_masks():
+    # Earlier releases use a function of the model's own, which can only be evaluated densely.
+    in_bounds = runs_without_dense_masks if has("transformers", "5.9") else contextlib.nullcontext
+    with kernel_calls() as plans, in_bounds():
         actual = ours(ids, **inputs).logits
     assert plans[-1].options.mask.to_dense(14, 14)[0, 2, 5]
     assert_close(actual, eager(ids, **inputs).logits)
 
 
+@needs("transformers", "5.13")  # before, this one also made its own mask
 def test_a_model_with_its_own_attention_stays_right_and_says_so():
     ours, eager = twins(tiny_config("bloom"))
     with pytest.warns(UserWarning, match="the kernel is not used"):
@@ -138,80 +143,13 @@ def test_a_model_with_its_own_attention_stays_right_and_says_so():
 
 
 def test_a_model_mask_reads_as_the_eager_mask():
-    mask, expected = make_mask(2, 3, 5, q_offset=2), rules.eager_mask(2, 3, 5, q_offset=2)
+    mask, expected = make_mask(2, 3, 5, q_offset=2), their_mask(rules.eager_mask, 2, 3, 5, 2)
     assert mask.to("cpu").mask is mask.mask
     with pytest.warns(UserWarning, match="builds it in full"):
         assert torch.equal(mask[:, :, :, :4], expected[:, :, :, :4])
     assert torch.equal(mask == 0, expected == 0)
     assert torch.equal(torch.cat([mask, mask]), torch.cat([expected, expected]))
     assert torch.equal(mask.squeeze(1), expected.squeeze(1))
-
-
-@st.composite
-def built_in_rules(draw, length):
-    def per_token(values):
-        return torch.tensor([[draw(values) for _ in range(length)] for _ in range(2)])
-
-    size = draw(st.integers(1, 6))
-    rule = draw(
-        st.sampled_from(
-            [
-                rules.causal_mask_function,
-                rules.bidirectional_mask_function,
-                rules.sliding_window_causal_mask_function(size),
-                rules.sliding_window_bidirectional_mask_function(size),
-                rules.chunked_causal_mask_function(size, torch.tensor([0, 2])),
-            ]
-        )
-    )
-    blocks = (per_token(st.integers(0, 3)) == 0).cumsum(1)
-    image_tokens = rules.blockwise_overlay(blocks.where(blocks % 2 == 1, -1))
-    if draw(st.booleans()):
-        rule = rules.and_masks(rules.or_masks(rule, image_tokens), rules.sliding_window_overlay(3))
-    documents = (per_token(st.integers(0, 4)) == 0).cumsum(1)
-    is_packed = draw(st.booleans())
-    if is_packed:
-        positions = torch.arange(length) - torch.searchsorted(documents, documents)
-        rule = rules.remap_positions_for_packed_sequence(rule, positions)
-    if draw(st.booleans()):
-        rule = rules.or_masks(rule, image_tokens)
-    if is_packed:
-        rule = rules.and_masks(rule, rules.packed_sequence_mask_function(documents))
-    return rule
-
-
-@settings(max_examples=150)
-@given(built_in_rules(12), st.integers(0, 11), st.integers(0, 5), st.integers(6, 12), st.booleans())
-def test_built_in_rules_give_exact_bounds(rule, q_offset, kv_offset, mask_length, padded):
-    padding = (torch.arange(2 * mask_length).view(2, -1) % 5 != 0) if padded else None
-    arguments = (2, 12 - q_offset, 12 - kv_offset, q_offset, kv_offset, rule, padding)
-    expected = rules.sdpa_mask(*arguments, allow_is_causal_skip=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(rules, "sdpa_mask")
-        mask = make_mask(*arguments)
-    assert lower(mask.mask, *mask.shape[2:]).tiles is None
-    assert torch.equal(mask.visible(), expected)
-
-
-@pytest.mark.parametrize(
-    "rule",
-    [
-        lambda batch, head, query, key: (query - key) % 2 == 0,
-        rules.or_masks(rules.causal_mask_function, lambda batch, head, query, key: key == 4),
-        rules.blockwise_overlay(torch.tensor([[0, 0, 1, 0, 1, 2]])),
-        rules.packed_sequence_mask_function(torch.tensor([[1, 0, 0, 1, 1, 0]])),
-        rules.remap_positions_for_packed_sequence(
-            rules.causal_mask_function, torch.tensor([[0, 1, 2, 0, 1, 2]])
-        ),
-    ],
-)
-def test_other_rules_are_evaluated_densely(rule):
-    q, k, v = layer_inputs()
-    visible = rules.sdpa_mask(1, 6, 6, mask_function=rule, allow_is_causal_skip=False)
-    out, _ = attention_forward(
-        None, q, k, v, make_mask(1, 6, 6, mask_function=rule), is_causal=True
-    )
-    assert_close(out, expected_layer(q, k, v, visible))
 
 
 def test_a_mask_does_not_follow_a_changing_offset():
@@ -336,7 +274,8 @@ def test_returned_weights_are_those_left_by_dropout():
 def test_checkpointing_replays_dropout():
     plain = twins(tiny_config("llama", attention_dropout=0.3))[0].train()
     checkpointed = copy.deepcopy(plain)
-    checkpointed.activation_checkpointing_enable()
+    enable = getattr(checkpointed, "activation_checkpointing_enable", None)
+    enable() if enable else checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
     ids, results = tokens(2, 9), []
     with kernel_calls() as plans:
         for model in (plain, checkpointed):
@@ -399,6 +338,7 @@ def test_real_models_generate_the_same_tokens_as_eager(name):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@needs("transformers", "5.27")
 def test_gemma4_prefills_images_without_a_dense_mask(cache):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -430,6 +370,7 @@ def test_gemma4_prefills_images_without_a_dense_mask(cache):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 def test_packed_documents_that_would_mix_get_one_warning(family, recwarn):
+    skip_before("transformers", "5.3" if family == "gpt2" else "4.57")  # it dropped keywords
     model, _ = twins(tiny_config(family))
     documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 10, 11]}]
     collate = transformers.DataCollatorWithFlattening

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from jax.test_util import check_grads
-from support import random_inputs
+from support import jax_x64, random_inputs
 from torch.autograd import gradcheck, gradgradcheck
 
 from causal_attention import Mask, attention, causal, weights
@@ -40,7 +40,7 @@ every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def _several_blocks_in_float64(monkeypatch):
     monkeypatch.setattr(by_blocks, "_BLOCK_PAIRS", 1)
     monkeypatch.setattr(by_blocks, "_LEAST_ROWS", 3)
-    with jax.enable_x64():
+    with jax_x64():
         yield
 
 

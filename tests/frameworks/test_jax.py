@@ -2,11 +2,12 @@ import subprocess
 import sys
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
-from support import TYPES, assert_same_bits, kernel_gradients, python_output, random_inputs
+from support import TYPES, assert_same_bits, jax_x64, kernel_gradients, python_output, random_inputs
 
 from causal_attention import KVCache, Mask, attention, causal, merge, weights
 
@@ -26,7 +27,7 @@ def on_jax(arrays):
 def test_results_and_gradients_are_the_kernels(dtype, wrap):
     q, k, v = inputs(dtype)
     options = {"mask": causal(documents=DOCUMENTS), "dropout": 0.2, "seed": 2**40 + 1}
-    with jax.enable_x64(dtype == np.float64):
+    with jax_x64(dtype == np.float64):
         out, pullback = jax.vjp(wrap(lambda *x: attention(*x, **options)), *on_jax((q, k, v)))
         gradients = pullback(jnp.asarray(q))
     assert isinstance(out, jax.Array)
@@ -41,7 +42,7 @@ def test_gradients_of_sinks_lse_weights_and_merge_match_finite_differences():
         far = attention(q, k, v, mask=causal(offset=-2), alibi=[0.1, 0.2], return_lse=True)
         return merge([near, far]), weights(q, k, bias=np.eye(6))
 
-    with jax.enable_x64():
+    with jax_x64():
         check_grads(jax.jit(call), on_jax([*inputs(np.float64), [0.5, -1.0]]), 1, modes=["rev"])
 
 
@@ -125,7 +126,7 @@ def test_gradients_of_a_bias_match_finite_differences():
     def call(q, k, v, bias):
         return attention(q, k, v, bias=bias, softcap=2, return_lse=True)
 
-    with jax.enable_x64():
+    with jax_x64():
         check_grads(call, on_jax([*inputs(np.float64), np.eye(6)]), 1, modes=["rev"])
 
 
@@ -183,7 +184,15 @@ def test_sharded_arrays_forward_and_backward():
     source = """
     import jax, numpy as np, causal_attention as ca
     jax.config.update("jax_num_cpu_devices", 2)
-    P = jax.P
+    from jax.sharding import NamedSharding, PartitionSpec as P
+    if has_types := hasattr(jax, "set_mesh"):
+        kinds = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
+        meshes = [jax.make_mesh((2,), ("x",), (kind,)) for kind in kinds]
+        shard_map = jax.shard_map
+    else:
+        import functools, jax.experimental.shard_map as older
+        shard_map = functools.partial(older.shard_map, check_rep=False)
+        meshes = [jax.make_mesh((2,), ("x",))]
     random = np.random.default_rng(0)
     arrays = *random.standard_normal((3, 2, 2, 6, 4), "f4"), np.float32([0, 1])
     valid = np.arange(6) >= [[0], [2]]
@@ -197,17 +206,16 @@ def test_sharded_arrays_forward_and_backward():
 
     expected = results(call, *map(jax.numpy.asarray, arrays), valid)
     by_batch, by_head = [P("x")] * 3 + [P(), P("x")], [P(None, "x")] * 3 + [P("x"), P()]
-    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
-        mesh = jax.make_mesh((2,), ("x",), (kind,))
+    for mesh in meshes:
         for specs in (by_batch, by_head):
-            placed = jax.device_put([*arrays, valid], [jax.NamedSharding(mesh, x) for x in specs])
-            mapped = jax.shard_map(call, mesh=mesh, in_specs=tuple(specs), out_specs=specs[0])
+            placed = jax.device_put([*arrays, valid], [NamedSharding(mesh, x) for x in specs])
+            mapped = shard_map(call, mesh=mesh, in_specs=tuple(specs), out_specs=specs[0])
             for index, function in enumerate((mapped, jax.jit(mapped), call, jax.jit(call))):
-                with jax.set_mesh(mesh):
+                with jax.set_mesh(mesh) if has_types else mesh:
                     found = results(function, *placed)
                 for ours, whole in zip(found, expected):
                     np.testing.assert_allclose(ours, whole, atol=1e-5)
-                if mesh.explicit_axes or index < 2:  # or else XLA chooses
+                if (has_types and mesh.explicit_axes) or index < 2:  # or else XLA chooses
                     assert found[0].sharding.is_equivalent_to(placed[0].sharding, 4)
     """
     python_output(source)
@@ -238,7 +246,7 @@ def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
     (tmp_path / "program").write_bytes(exported.serialize())
     np.savez(tmp_path / "case", q=q, valid=valid, expected=gradient(q, valid))
     code = """if True:
-        import jax, numpy as np, causal_attention.compat
+        import jax.export, numpy as np, causal_attention.compat
         program, case = jax.export.deserialize(open("program", "rb").read()), np.load("case.npz")
         np.testing.assert_array_equal(program.call(case["q"], case["valid"]), case["expected"])
     """

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import needs, skip_before
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -216,6 +217,8 @@ def assert_equal(actual, expected):
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_a_replay_follows_new_inputs_and_masks(name, tracer):
+    if name == "joined" and tracer in ("compile", "export"):
+        skip_before("torch", "2.9")  # Dynamo cannot trace `&` between objects
     function = ENTRY_POINTS[name]
     replay = TRACERS[tracer](function, arguments(0))
     assert_equal(replay(*arguments(1)), function(*arguments(1)))
@@ -300,6 +303,7 @@ def test_a_replay_follows_new_lengths_and_a_new_dim(tracer):
     assert_equal(TRACERS[tracer](function, arguments(0))(*other), function(*other))
 
 
+@needs("transformers", "5.0")  # for BERT to take any attention
 def test_a_traced_model_follows_new_padding():
     import transformers
 
@@ -320,6 +324,7 @@ def test_a_traced_model_follows_new_padding():
     torch.testing.assert_close(found, function(ids, padded), atol=1e-4, rtol=1e-4)
 
 
+@needs("torch", "2.8")
 def test_the_operators_stay_out_of_cuda_graphs():
     for name in ("forward", "backward", "backward_with_bias"):
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.causal_attention, name).default.tags

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import needs
 
 CPU = torch.device("cpu")
 
@@ -33,6 +34,7 @@ def test_flex_attention_is_asked_the_same_question(gpu, pattern):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@needs("torch", "2.10")  # for SDPA to fuse shared heads on a CPU
 def test_tables_hold_times_and_ratios(gpu, capsys):
     gpu.report_training("causal", [(1, 2, 32, 16)], CPU)
     gpu.report_decode([(1, 64)], CPU, probe_bytes=2**20)

@@ -104,8 +104,9 @@ def test_the_file_holds_the_documented_arrays(tmp_path):
         * arrays["0.k_scales"].view(ml_dtypes.bfloat16).astype(float)[..., None]
     )
     column = np.arange(8)
-    hadamard = (-1.0) ** np.bitwise_count(column & column[:, None]) / 8**0.5
-    signs = (-1.0) ** np.bitwise_count(column & column >> 1)
+    bit_count = np.vectorize(lambda x: int(x).bit_count())
+    hadamard = (-1.0) ** bit_count(column & column[:, None]) / 8**0.5
+    signs = (-1.0) ** bit_count(column & column >> 1)
     np.testing.assert_allclose(rotated @ hadamard * signs, cache.read()[0], atol=1e-6)
 
 
