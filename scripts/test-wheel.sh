@@ -70,8 +70,9 @@ windows)
   windows_python() { cat | { wine "$home/python.exe" "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat; }
   first_example windows_python -m causal_attention
   windows_python -m causal_attention --info </dev/null
-  windows_python -m pytest -q tests/{kernel,cli,learn} --ignore tests/cli/test_command_docs.py \
-    tests/library/test_{caches,interface,masks,process}.py </dev/null
+  # Processes are slow to start here, and the tests of --test start hundreds. A few stand in.
+  windows_python -m pytest -q tests/{kernel,cli,learn} tests/library/test_{caches,interface,masks}.py \
+    --ignore=tests/cli/test_command_docs.py -k 'not test_command_test or no_fork or endless_loop' </dev/null
   ;;
 *)
   echo "usage: $0 x86_64|aarch64|windows" >&2

@@ -12,6 +12,7 @@ from command_support import (
     IDENTITY,
     IDENTITY_OUTPUT,
     as_printed,
+    posix_only,
     random_matrices,
     refusal,
     run,
@@ -156,7 +157,9 @@ def test_text_and_csv_output(tmp_path):
     assert run("-o", "-", stdin=IDENTITY).out == IDENTITY_OUTPUT
 
 
-@pytest.mark.parametrize("alias", ["in.txt", "./in.txt", "symbolic.txt", "hard.txt"])
+@pytest.mark.parametrize(
+    "alias", ["in.txt", "./in.txt", pytest.param("symbolic.txt", marks=posix_only), "hard.txt"]
+)
 def test_the_input_is_never_overwritten(tmp_path, alias):
     (tmp_path / "in.txt").write_text(IDENTITY)
     os.symlink("in.txt", "symbolic.txt")
@@ -191,6 +194,7 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeyp
     assert os.listdir() == ["out.npy"] and (tmp_path / "out.npy").read_text() == "old"
 
 
+@posix_only
 def test_replacing_keeps_links_and_permissions(tmp_path):
     target = tmp_path / "private.txt"
     target.touch(0o600)
@@ -199,6 +203,7 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
     assert target.read_text() == IDENTITY_OUTPUT and target.stat().st_mode & 0o777 == 0o600
 
 
+@posix_only
 def test_a_named_pipe_is_written_to_and_not_replaced():
     os.mkfifo("pipe")
     reading = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)

@@ -5,7 +5,15 @@ import subprocess
 import sys
 
 import pytest
-from command_support import COMMAND, IDENTITY, IDENTITY_OUTPUT, as_text, run, run_process
+from command_support import (
+    COMMAND,
+    IDENTITY,
+    IDENTITY_OUTPUT,
+    as_text,
+    posix_only,
+    run,
+    run_process,
+)
 
 from causal_attention._cli import solve
 
@@ -31,11 +39,15 @@ def test_bad_input_ends_the_process_with_status_2():
 
 @pytest.mark.parametrize(
     ("options", "rows"),
-    [([], 2), ([], 3000), (["--explain"], 2), (["--version"], 2), (["-o", "/dev/stdout"], 2)],
+    [
+        ([], 2),
+        ([], 3000),
+        (["--explain"], 2),
+        (["--version"], 2),
+        pytest.param(["-o", "/dev/stdout"], 2, marks=posix_only),
+    ],
 )
 def test_a_closed_pipe_is_quiet(options, rows):
-    if "-o" in options and not os.path.exists("/dev/stdout"):
-        pytest.skip("needs /dev/stdout")
     reading, writing = os.pipe()
     os.close(reading)
     done = run_process(*options, input=as_text(*[[[1]] * rows] * 3), stdout=writing)
@@ -61,7 +73,7 @@ def test_a_file_redirected_to_standard_input_is_not_overwritten(tmp_path):
     assert path.read_text() == IDENTITY
 
 
-@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+@posix_only
 def test_typed_input_ends_at_the_first_ctrl_d():
     keyboard, terminal = os.openpty()
     os.write(keyboard, IDENTITY.encode() + b"\x04")

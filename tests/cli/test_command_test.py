@@ -12,6 +12,7 @@ from command_support import COMMAND, ROOT, posix_only, refusal, run
 from causal_attention._cli.running import program
 
 SOLUTION = (ROOT / "examples/solution.py").read_text()
+QUOTE = '"' if os.name == "nt" else "'"
 PASSED = "Passed 20 of 20 cases.\n"
 WITH_NUMPY = """\
 import numpy as np
@@ -40,6 +41,7 @@ def test_the_example_passes(judge, function):
     assert judge(SOLUTION, function) == (0, PASSED, "")
 
 
+@posix_only
 def test_any_executable_may_be_tested(judge):
     script = f'#!/bin/sh\nexec "{sys.executable}" -S "{ROOT}/examples/solution.py"\n'
     assert judge(script, name="solve") == (0, PASSED, "")
@@ -96,9 +98,11 @@ def test_a_crash_shows_the_learners_own_traceback(judge, function):
         ("print('1 2')", "", "Wrong shape: the output has 1 row of 2 numbers"),
         ("print('[1.0 \\x1b[2J]')", "", "Wrong format: line 1: row 1 of the answer has '\\x1b'"),
         ("import os; os.write(1, b'\\xff')", "", "Wrong format"),
-        ("def f(): pass\ndef g(q, k, v): pass", "", "--test 'my solution.py:g'"),
+        ("def f(): pass\ndef g(q, k, v): pass", "", f"--test {QUOTE}my solution.py:g{QUOTE}"),
         ("print(", "", "SyntaxError"),
-        ("import os; os.kill(os.getpid(), 9)", "", "killed by signal 9"),
+        pytest.param(
+            "import os; os.kill(os.getpid(), 9)", "", "killed by signal 9", marks=posix_only
+        ),
         ("input()", ":f", "if __name__"),
         ("import os\ndef f(q, k, v): os._exit(0)", ":f", "ended the process"),
         ("def f(q, k, v):\n  while True: print(1)", ":f", "Too much output"),
@@ -154,6 +158,7 @@ def test_a_test_needs_only_numpy():
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "3\n" + PASSED
 
 
+@posix_only
 def test_what_cannot_be_tested_is_bad_input(judge, tmp_path):
     (tmp_path / "solution.cpp").write_text("int main() {}")
     assert "No such file" in refusal("--test", "missing.py:f")

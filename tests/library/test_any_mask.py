@@ -14,6 +14,7 @@ from causal_attention import Mask, attention, bidirectional, causal
 from causal_attention._masks import fingerprint, lower, part_of, sees
 
 QUERIES, KEYS = 140, 270
+PLACES = torch.stack([torch.arange(KEYS) // 16, torch.arange(KEYS) % 16], 1)
 RANDOM = np.random.default_rng(0).random((2, 3, QUERIES, KEYS)) < 0.7
 MASKS = [
     causal(),
@@ -99,8 +100,11 @@ TABLE, DOCUMENTS = torch.tensor(RANDOM), torch.arange(KEYS) // 60
         lambda b, h, i, j: TABLE[b][h][i][j],
         lambda b, h, i, j: torch.stack([i > j, j == 200]).any(),
         and_masks(lambda b, h, i, j: i >= j, lambda b, h, i, j: TABLE[b, h, i, j]),
+        lambda b, h, i, j: (PLACES[i] - PLACES[j]).abs().max() <= 1,
+        lambda b, h, i, j: ((PLACES[i] - PLACES[j]).abs().sum() <= 1) & (i >= j),
+        lambda b, h, i, j: (i == j) | (torch.tensor([2]) == j).any(),
     ],
-    ids=["captured", "torch function", "chained", "reduced", "and_masks"],
+    ids=["captured", "torch function", "chained", "reduced", "and_masks", "max", "sum", "any"],
 )
 def test_a_flex_attention_rule_works_unchanged(rule, like):
     mask = Mask.from_function(rule, QUERIES, KEYS, batch=2, heads=3, like=like)

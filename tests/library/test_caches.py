@@ -292,7 +292,7 @@ def interrupted_at(line, action):
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
-        return trace if "_caches" in frame.f_code.co_filename.rpartition("/")[0] else None
+        return trace if "_caches" in os.path.dirname(frame.f_code.co_filename) else None
 
     sys.settrace(trace)
     try:

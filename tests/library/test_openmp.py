@@ -24,24 +24,28 @@ def test_alone_it_loads_no_runtime():
 @pytest.mark.parametrize("torch_first", [True, False])
 def test_it_shares_pytorchs_threads_whichever_is_imported_first(torch_first):
     source = """
+ca.attention(x[0, :1], x[0, :1], x[0, :1])
+before = threads()
 expected = ca.attention(x, x, x)
+own = threads() - before
 import time, torch
 torch.set_num_threads(2)
-before = threads()
-torch.ones(10**7).sum()
-torch_workers, every = threads() - before or threads() - {str(os.getpid())}, threads()
+torch.ones(10**6).sum()
+every = threads()
+others = every - own - {str(os.getpid())}
 busy = lambda ids: sum(int(open(f"/proc/self/task/{n}/schedstat").read().split()[0]) for n in ids)
-long = np.ones((4, 500, 64), np.float32)
-for q in (long, torch.from_numpy(long)):
+print(len(own))
+for q in (x, torch.from_numpy(x)):
     time.sleep(0.3)
-    worked, idled = busy(torch_workers), busy(every - torch_workers - {str(os.getpid())})
-    ca.attention(q, q, q)
+    worked, idled = busy(others), busy(own)
+    is_right = (np.asarray(ca.attention(q, q, q)) == expected).all()
     time.sleep(0.1)
-    print(busy(torch_workers) > worked, busy(every - torch_workers - {str(os.getpid())}) == idled)
-print(threads() == every, (ca.attention(x, x, x) == expected).all())
+    print(is_right and busy(others) > worked and busy(own) == idled and threads() == every)
 """
-    first = "import torch; torch.set_num_threads(2); torch.ones(10**7).sum()" * torch_first
-    assert python_output(first + PRELUDE + COUNTING + source).split() == ["True"] * 6
+    first = "import torch; torch.set_num_threads(2); torch.ones(10**6).sum()" * torch_first
+    own_threads, *shares = python_output(first + PRELUDE + COUNTING + source).split()
+    assert own_threads == "0" or not torch_first
+    assert shares == ["True", "True"]
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP runtime")

@@ -46,7 +46,7 @@ def describe() -> str:
 def runtime_in(library: ctypes.CDLL) -> Runtime | None:
     """In that library, or one that it depends on."""
     gnu, fork, set_threads, thread = (
-        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+        ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
         for name in ("GOMP_parallel", *_LLVM_ENTRIES)
     )
     has_llvm = all((fork, set_threads, thread))

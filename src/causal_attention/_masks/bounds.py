@@ -86,7 +86,7 @@ def _lower_alone(pattern: Pattern, queries: int, keys: int) -> Bounds:
             expiry = np.where(key < np.maximum(prefix, kept), FAR, key + window - _per_row(offset))
             start, kept = np.zeros_like(start), 0
     if pattern.valid is not None:
-        expiry = np.where(_rows(pattern.valid), FAR if expiry is None else expiry, 0)
+        expiry = np.where(_rows(pattern.valid), _per_row(FAR) if expiry is None else expiry, 0)
 
     start, stop, position = (_per_query(x, queries) for x in (start, stop, position))
     return Bounds(start, stop, position, kept, expiry, pattern.tiles, pattern.bits)

@@ -54,36 +54,34 @@ class _Indices:
     def __init__(self, name: str, like: Any) -> None:
         self.name = name
         self.xp: Any = sys.modules["jax.numpy" if name == "jax" else name]
-        self.place = {"device": getattr(like, "device", "cpu")} if name == "torch" else {}
-        self.is_mapped = False
+        self.kind = {} if name == "jax" else {"dtype": self.xp.int64}
+        if name == "torch":
+            self.kind["device"] = getattr(like, "device", "cpu")
+        self.is_mapped = name == "torch"
 
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
-        b, h = (self.xp.full((), x, **self.place) for x in (row, head))
-        i, j = (self.xp.arange(x.start, x.stop, **self.place) for x in (queries, keys))
+        b, h = (self.xp.full((), x, **self.kind) for x in (row, head))
+        i, j = (self.xp.arange(x.start, x.stop, **self.kind) for x in (queries, keys))
         shape = (i.shape[0], j.shape[0])
         if self.is_mapped:
-            from .._torch_internals import mapped_indexing
-
-            by_key = self.xp.vmap(rule, (None, None, None, 0))
-            with mapped_indexing():
-                found = self.xp.vmap(by_key, (None, None, 0, None))(b, h, i, j)
-            return self._checked(found, shape)
-        try:
-            found = rule(b, h, i[:, None], j[None])
-            visible = self._checked(found, shape)
-        except (ValueError, RuntimeError, IndexError) as error:
-            if self.name != "torch":
-                raise
-            # FlexAttention maps a rule over scalars, so one may say `table[i][j]`.
-            self.is_mapped = True
+            # FlexAttention maps a rule over scalars, so one may say `table[i][j]`, or reduce.
             with contextlib.suppress(Exception):
-                return self.call(rule, row, head, queries, keys)
-            raise error
-        if self.name == "torch" and getattr(found, "shape", None) == ():
-            self.is_mapped = True  # it may have reduced over the pairs, as `.any()` does
-            return self.call(rule, row, head, queries, keys)
-        return visible
+                return self._checked(self._mapped(rule, b, h, i, j), shape)
+            self.is_mapped = False
+        found = rule(b, h, i[:, None], j[None])
+        if self.name == "numpy" and _arrays.framework_name(found) == "torch":
+            with contextlib.suppress(Exception):  # it has captured tensors, and may have reduced
+                found = self._mapped(rule, *map(sys.modules["torch"].as_tensor, (b, h, i, j)))
+        return self._checked(found, shape)
+
+    @staticmethod
+    def _mapped(rule: Rule, *indices: Any) -> Any:
+        from .._torch_internals import mapped_indexing
+
+        vmap = sys.modules["torch"].vmap
+        with mapped_indexing():
+            return vmap(vmap(rule, (None, None, None, 0)), (None, None, 0, None))(*indices)
 
     def _checked(self, found: Any, shape: tuple[int, int]) -> Array:
         found = np.bool_(found) if isinstance(found, bool) else found

@@ -99,7 +99,7 @@ def _number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
     """The kind of each (rows, bytes) tile. Those not met before join `kinds`."""
     flat = np.ascontiguousarray(by_tile).reshape(*by_tile.shape[:-2], -1)
     words = flat.view(np.int64)
-    numbers = np.where(words.any(-1), FULL, EMPTY)
+    numbers = np.where(words.any(-1), FULL, EMPTY).astype(np.int64)
     is_partial = (numbers == FULL) & (words != -1).any(-1)
     numbers[is_partial] = [kinds.setdefault(x.tobytes(), len(kinds) + 2) for x in flat[is_partial]]
     return numbers
