@@ -1,5 +1,6 @@
 import functools
 import itertools
+import os
 import sys
 import tracemalloc
 

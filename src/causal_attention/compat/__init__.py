@@ -48,5 +48,5 @@ else:
         if name in _FOR_TORCH:
             if sys.modules.get("torch"):
                 check_floor("torch")
-            raise ImportError(f"{name} needs PyTorch: pip install 'causal-attention[torch]'")
+            raise ImportError(f"{name} needs PyTorch: pip install torch")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
