@@ -3,6 +3,7 @@
 // The interface is a versioned C ABI whose structs only grow at their ends. The few fields used
 // here are declared below, so that the build needs no JAX.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -132,7 +133,9 @@ void* handle(CallFrame* frame) {
   if (Extension* extension = frame->header.extensions;
       extension && extension->type == kMetadataExtension) {
     Metadata& metadata = *reinterpret_cast<MetadataRequest*>(extension)->metadata;
-    metadata.version = {{sizeof(Version), nullptr}, kMajorVersion, kMinorVersion};
+    // Older XLA takes only its own version, and the oldest does not say which that is.
+    const int minor = frame->api ? std::min(kMinorVersion, frame->api->version.minor_version) : 1;
+    metadata.version = {{sizeof(Version), nullptr}, kMajorVersion, minor};
     metadata.traits = 0;
     return nullptr;
   }

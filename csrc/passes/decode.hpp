@@ -85,7 +85,7 @@ class Decoder {
     const KeyRun& run = runs_[index];
     if (in_blocks()) return score_block(run, ahead);
     read<KeyProduct, 2 * kLanes<T>>(
-        call_.source.k, run.k, run.count, [&](auto product, EvenRows keys, int first) {
+        call_.source.k, run.k, run.count, [&](auto product, const EvenRows& keys, int first) {
           product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
         });
   }
@@ -102,9 +102,10 @@ class Decoder {
         scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
       return multiply_values_(value_format_.rows(run.v, lane, run.count), weights, sums, ahead);
     }
-    read<RowProduct, 1>(call_.source.v, run.v, run.count, [&](auto product, EvenRows values, int) {
-      product.multiply(values, weights, sums, ahead);
-    });
+    read<RowProduct, 1>(call_.source.v, run.v, run.count,
+                        [&](auto product, const EvenRows& values, int) {
+                          product.multiply(values, weights, sums, ahead);
+                        });
   }
 
   Result<T, Into::overwrite> tile_sums() const { return {tile_sums_, sum_stride_}; }
@@ -177,7 +178,7 @@ class Decoder {
   // They are read in place if they are whole vectors of a type that is worth code of its own.
   template <template <class, class, int> class Product, int Unit, class Use>
   INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
-    const auto use_as = [&]<class Element>(Element, EvenRows rows, int index) {
+    const auto use_as = [&]<class Element>(Element, const EvenRows& rows, int index) {
       with_constant<kMostRows>(place_.rows, [&](auto rows_of_q) {
         use(Product<T, Element, rows_of_q.value>(), rows, index);
       });

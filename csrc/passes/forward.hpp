@@ -81,7 +81,7 @@ class alignas(kCacheLine) ForwardWorker {
     decoder_.move_to(keys, next);
   }
 
-  void decode_softmax(RunPrefetch ahead) {
+  void decode_softmax(const RunPrefetch& ahead) {
     ScoreRows<T>& rows = decoder_.scores();
     const auto as_panel = [&](auto step) {
       rows.copy_to(scores_);

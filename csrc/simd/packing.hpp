@@ -23,7 +23,8 @@ struct Rows {
   }
 };
 
-// Rows of `columns` elements that start `stride` bytes apart.
+// Rows of `columns` elements that start `stride` bytes apart. Decode passes it by reference: a copy
+// to the stack reads back what has just been stored, and stalls.
 struct EvenRows {
   const char* first;
   Index stride;

@@ -65,11 +65,13 @@ constexpr int padded(int count) {
   return whole_vectors<T>(count) * kLanes<T>;
 }
 
+// Not by memcpy, which GCC 14 turns into two loads for 16 bytes.
 template <class Value>
 INLINE Value read_bytes(const void* source) {
-  Value value;
-  std::memcpy(&value, source, sizeof value);
-  return value;
+  struct __attribute__((packed, may_alias)) Loose {
+    Value value;
+  };
+  return static_cast<const Loose*>(source)->value;
 }
 
 // Typed, unlike memcpy, so that the compiler knows a store leaves indices and pointers alone.
@@ -199,18 +201,6 @@ INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
-template <int First>
-constexpr unsigned every_other(int lane) {
-  return 2 * lane + First;
-}
-
-// The sums of neighbouring lanes of `a`, and then of `b`.
-template <class T>
-INLINE Vec<T> pair_sums(Vec<T> a, Vec<T> b) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
-  return shuffle<every_other<0>, T>(a, b, lanes) + shuffle<every_other<1>, T>(a, b, lanes);
-}
-
 template <class T, int First, int Second>
 constexpr unsigned two_from_each_quad(int lane) {
   return lane / 4 * 4 + (lane % 2 ? Second : First) + lane % 4 / 2 * kLanes<T>;
@@ -221,6 +211,16 @@ template <int First, int Second, class T>
 INLINE Vec<T> two_of_each(Vec<T> a, Vec<T> b) {
   return shuffle<two_from_each_quad<T, First, Second>, T>(
       a, b, std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// In each four lanes: the sums of neighbouring lanes of `a`, and then of `b`.
+template <class T>
+INLINE Vec<T> pair_sums(Vec<T> a, Vec<T> b) {
+  if constexpr (kLanes<T> == 2) {
+    return Vec<T>{a[0] + a[1], b[0] + b[1]};
+  } else {
+    return two_of_each<0, 2, T>(a, b) + two_of_each<1, 3, T>(a, b);
+  }
 }
 
 // The lane patterns of a transpose. Shuffles within 16 bytes are the cheap ones everywhere.

@@ -11,8 +11,10 @@ template <class T, class Element, int Count>
 class KeyProduct {
  public:
   // `queries` is [column][Count]. The keys are a multiple of two vectors.
-  static NOINLINE void score(EvenRows keys, const T* queries, T* scores, RunPrefetch& shared) {
-    RunPrefetch ahead = shared;  // a copy stays in registers
+  static NOINLINE void score(const EvenRows& given, const T* queries, T* scores,
+                             RunPrefetch& shared) {
+    const EvenRows keys = given;
+    RunPrefetch ahead = shared;  // copies stay in registers
     for (int key = 0; key < keys.count; key += kVectors * kLanes<T>) {
       for (int first = 0; first < keys.columns; first += kDimRun) {
         Vec<T> sums[kVectors][Count];

@@ -21,7 +21,7 @@ class RowProduct {
  public:
   // `rows` is [Count][ScoreRows::kStride]. The matrix's columns are whole vectors, or in int4
   // pairs.
-  static NOINLINE void multiply(EvenRows matrix, const T* rows, RowSums<T> sums,
+  static NOINLINE void multiply(const EvenRows& matrix, const T* rows, const RowSums<T>& sums,
                                 RunPrefetch& shared) {
     RunPrefetch ahead = shared;  // a copy stays in registers
     add_strips<kMostLoads>(matrix, 0, rows, sums, ahead);

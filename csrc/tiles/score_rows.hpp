@@ -59,10 +59,13 @@ class alignas(kCacheLine) ScoreRows {
   }
 
   // ScoreTile::update_softmax, bit for bit. `ahead` keeps the memory busy meanwhile.
-  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale, RunPrefetch ahead) {
+  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale, const RunPrefetch& given) {
+    RunPrefetch ahead = given;
     const int begin = keys_.begin / kKeysAtOnce * kKeysAtOnce;
     const int end = static_cast<int>(ceil_div(keys_.end, kKeysAtOnce)) * kKeysAtOnce;
-    Vec<T> maxima[kLanes<T>] = {};
+    Vec<T> maxima[kLanes<T>];
+    // Opaque, or this becomes a string instruction, which is slow to start.
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) * opaque(maxima + i) = Vec<T>{};
     for (int row = 0; row < rows_; ++row) {
       std::fill(at(row, begin), at(row, keys_.begin), -kInfinity<T>);
       std::fill(at(row, keys_.end), at(row, end), -kInfinity<T>);
@@ -91,6 +94,12 @@ class alignas(kCacheLine) ScoreRows {
  private:
   static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
 
+  // `pair_sums` keeps within four lanes, which leaves the batches' sums transposed.
+  static constexpr unsigned lane_of_batch(int batch) {
+    constexpr int kQuads = std::max(kLanes<T> / 4, 1);
+    return batch % kQuads * 4 + batch / kQuads;
+  }
+
   static INLINE void exp_in_batches(T* scores, const T* end, T shift, T* sums, RunPrefetch& ahead) {
     for (; scores < end; scores += kKeysAtOnce, sums += kLanes<T>) {
       ahead.keep_up<T, 2 * kKeysAtOnce>();
@@ -98,7 +107,9 @@ class alignas(kCacheLine) ScoreRows {
       UNROLL for (int i = 0; i < kBatch; ++i) x[i] = load(scores + i * kLanes<T>);
       exp_in_place<T>(x, splat(shift));
       UNROLL for (int i = 0; i < kBatch; ++i) store(scores + i * kLanes<T>, x[i]);
-      store(sums, pair_sums<T>(pair_sums<T>(x[0], x[1]), pair_sums<T>(x[2], x[3])));
+      const Vec<T> mixed = pair_sums<T>(pair_sums<T>(x[0], x[1]), pair_sums<T>(x[2], x[3]));
+      store(sums,
+            shuffle<lane_of_batch, T>(mixed, mixed, std::make_integer_sequence<int, kLanes<T>>()));
     }
   }
 
