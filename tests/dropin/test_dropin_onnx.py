@@ -24,14 +24,15 @@ class Wrapped(torch.nn.Module):
 
 
 def exported(module, example, axes, path, **options):
-    import onnx
+    import onnx.inliner
     import onnxruntime
 
     shapes = (tuple(dict.fromkeys(x, torch.export.Dim.DYNAMIC) for x in axes),)
     names = [f"input_{index}" for index in range(len(example))]
     options = options or {"dynamo": True, "dynamic_shapes": shapes}
     torch.onnx.export(module.eval(), example, path, input_names=names, verbose=False, **options)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    model = onnx.inliner.inline_local_functions(onnx.load(path))  # older exporters leave some
+    assert {node.domain for node in model.graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, python_output
+from support import assert_same_bits, needs, python_output
 from write_ba1b857 import CACHES, inputs, masks
 from write_version_1 import caches
 
@@ -53,6 +53,7 @@ def test_new_pickles_name_no_private_module():
     assert b"causal_attention._" not in pickle.dumps(masks())
 
 
+@needs("torch", "2.13")  # which wrote the file
 @pytest.mark.parametrize("imports", ["causal_attention.compat, torch", "torch, causal_attention"])
 def test_an_exported_program_loads_in_a_fresh_process(imports):
     source = f"""
