@@ -6,12 +6,14 @@ import pytest
 import torch
 import transformers
 from dropin_models import assert_close, tiny_config, tokens, twins
+from support import needs
 
 import causal_attention as ca
 from causal_attention import compat
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytestmark = pytest.mark.filterwarnings("ignore")
+DIVIDES_INTEGERS = needs("torch", "2.8")  # an older exporter gives them to Floor, which is invalid
 
 
 class Wrapped(torch.nn.Module):
@@ -42,6 +44,7 @@ def exported(module, example, axes, path, **options):
     return run
 
 
+@DIVIDES_INTEGERS
 def test_a_mask_of_tiles_is_exported(tmp_path):
     mask = ca.Mask.from_dense(torch.rand(2, 140, 140) < 0.5)
     module = Wrapped(lambda x: ca.attention(x, x, x, mask=mask))
@@ -91,6 +94,7 @@ def arguments(batch, keys, padding):
     )
 
 
+@DIVIDES_INTEGERS
 def test_every_option_follows_new_masks_and_lengths(tmp_path):
     axes = [(0, 2)] * 3 + [(0, 1), (0,), (0,)]
     run = exported(Wrapped(every_option), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
