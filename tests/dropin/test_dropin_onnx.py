@@ -6,12 +6,14 @@ import pytest
 import torch
 import transformers
 from dropin_models import assert_close, tiny_config, tokens, twins
+from support import needs
 
 import causal_attention as ca
 from causal_attention import compat
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytestmark = pytest.mark.filterwarnings("ignore")
+DIVIDES_INTEGERS = needs("torch", "2.8")  # an older exporter gives them to Floor, which is invalid
 
 
 class Wrapped(torch.nn.Module):
@@ -24,14 +26,15 @@ class Wrapped(torch.nn.Module):
 
 
 def exported(module, example, axes, path, **options):
-    import onnx
+    import onnx.inliner
     import onnxruntime
 
     shapes = (tuple(dict.fromkeys(x, torch.export.Dim.DYNAMIC) for x in axes),)
     names = [f"input_{index}" for index in range(len(example))]
     options = options or {"dynamo": True, "dynamic_shapes": shapes}
     torch.onnx.export(module.eval(), example, path, input_names=names, verbose=False, **options)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    model = onnx.inliner.inline_local_functions(onnx.load(path))  # older exporters leave some
+    assert {node.domain for node in model.graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs):
@@ -41,6 +44,7 @@ def exported(module, example, axes, path, **options):
     return run
 
 
+@DIVIDES_INTEGERS
 def test_a_mask_of_tiles_is_exported(tmp_path):
     mask = ca.Mask.from_dense(torch.rand(2, 140, 140) < 0.5)
     module = Wrapped(lambda x: ca.attention(x, x, x, mask=mask))
@@ -90,6 +94,7 @@ def arguments(batch, keys, padding):
     )
 
 
+@DIVIDES_INTEGERS
 def test_every_option_follows_new_masks_and_lengths(tmp_path):
     axes = [(0, 2)] * 3 + [(0, 1), (0,), (0,)]
     run = exported(Wrapped(every_option), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
