@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from manual import PAGES, ROOT, blocks, each_page, inline_tokens
 
+from causal_attention import _versions
+
 # `console` blocks are played by tests/cli/test_command_docs.py, and the others here.
 KINDS = ("python", "py", "sh", "console")
 TARGETS_OUTSIDE_CI = {"bench", "format", "gpu"}
@@ -37,6 +39,8 @@ def test_python_blocks_run_and_print_what_follows_them(page, capsys, tmp_path, m
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in blocks(page, "python"):
+        if "activate()" in block.code and not _versions.has("activate"):
+            continue
         execute(block, page, namespace)
         assert capsys.readouterr().out == (block.output or ""), f"{page.name}:{block.line}"
 
