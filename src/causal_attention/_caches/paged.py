@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, check_integer, framework_name
-from .._masks import Mask, goes_by_position, placed, window_of
+from .._masks import Mask, goes_by_position, placed_last, window_of
 from .._plan import Placement, reads_in_place
 from .blocks import BlockStore
 from .forms import Form, as_record, check_storage_types
@@ -236,8 +236,6 @@ def _write_and_attend(
     )
     store.write(placement, call.k, call.v, lengths - added)
 
-    positions = np.arange(batch * tokens) + (lengths - query_starts[1:]).repeat(added)
-    ends = lengths.repeat(added).reshape(batch, tokens)
-    mask = placed(call.plan.options.mask, positions.reshape(batch, tokens), 0, ends)
+    mask = placed_last(call.plan.options.mask, added, lengths, (batch, tokens))
     plan = call.plan.with_options(mask=mask)._replace(keys=placement.keys)
     return call._replace(plan=plan).attend(store.source(placement))

@@ -51,6 +51,12 @@ def placed(mask: Mask, positions: np.ndarray, first_key: Any, end_key: Any) -> M
     return Mask(Pattern(keep_first=kept, start=start, stop=stop, positions=positions))
 
 
+def placed_last(mask: Mask, counts: np.ndarray, lengths: np.ndarray, shape: Any = (1, -1)) -> Mask:
+    """For packed queries, which are the last `counts` tokens of sequences of these `lengths`."""
+    positions = np.arange(counts.sum()) + (lengths - counts.cumsum()).repeat(counts)
+    return placed(mask, positions.reshape(shape), 0, lengths.repeat(counts).reshape(shape))
+
+
 def within_sequences(
     mask: Mask, query_edges: Any, key_edges: Any, aligned: bool, chunk: int = 0
 ) -> Mask:

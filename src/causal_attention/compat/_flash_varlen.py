@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import check_integer, is_operand
-from .._masks import placed, read_edges, within_sequences
+from .._masks import placed_last, read_edges, within_sequences
 from .._plan import Options, Source, framework_of, reads_in_place
 from .._torch_internals import ON_HOST, outside_graph
 from ._arguments import check_floats, in_pages, read_block_table
@@ -190,9 +190,8 @@ def _attend_pages(
     table: np.ndarray, options: Options, return_attn_probs: bool,
 ) -> Any:  # fmt: skip
     query_edges, key_edges = _with_padding(query_edges, key_edges, q)
-    counts, lengths = np.diff(query_edges), np.diff(key_edges)
-    positions = np.arange(len(q)) + (lengths - query_edges[1:]).repeat(counts)
-    mask = placed(options.mask, positions[None], 0, lengths.repeat(counts))
+    lengths = np.diff(key_edges)
+    mask = placed_last(options.mask, np.diff(query_edges), lengths)
     placement = in_pages(np.pad(table, ((0, 1), (0, 0))), lengths, k, query_edges)
     q = q[None].transpose(1, 2)
     plan = plan_for_pool(q, {"k": k, "v": v}, options._replace(mask=mask), placement.keys)

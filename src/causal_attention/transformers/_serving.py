@@ -18,7 +18,7 @@ from transformers.generation.continuous_batching.continuous_api import (
 )
 
 from .._arrays import to_numpy
-from .._masks import PLAIN_CAUSAL, Mask, causal, placed, within_sequences
+from .._masks import PLAIN_CAUSAL, Mask, causal, placed_last, within_sequences
 from .._plan import Placement, Source, reads_in_place
 from .._versions import has, require
 from ._cached import CachedPair
@@ -102,11 +102,10 @@ def _describe_step(allocator: Any, kwargs: Any, k: Tensor) -> tuple[Mask, Placem
         mask = causal(window=getattr(allocator, "sliding_window", None))
         return within_sequences(mask, query_edges, key_edges, aligned=True), None
 
-    counts, lengths, size = np.diff(query_edges), np.diff(key_edges), allocator.tokens_per_page
+    lengths, size = np.diff(key_edges), allocator.tokens_per_page
     pages = [rows[first:end:size] // size for first, end in itertools.pairwise(key_edges)]
     page_starts = np.cumsum([0, *map(len, pages)], dtype=np.int64)
-    positions = np.arange(query_edges[-1]) + (lengths - query_edges[1:]).repeat(counts)
-    mask = placed(PLAIN_CAUSAL, positions[None], 0, lengths.repeat(counts))
+    mask = placed_last(PLAIN_CAUSAL, np.diff(query_edges), lengths)
     return mask, Placement(
         int(lengths.max()), 0, 0, np.concatenate(pages), page_starts, query_edges
     )
