@@ -122,6 +122,19 @@ def mapped_indexing() -> contextlib.AbstractContextManager[Any]:
     return TransformGetItemToIndex()
 
 
+class Reductions(torch.overrides.TorchFunctionMode):
+    """Notes whether an operation has turned a matrix into a scalar."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_scalar = isinstance(result, Tensor) and result.ndim == 0
+        if is_scalar and getattr(func, "__name__", "") != "__getitem__":
+            self.seen = self.seen or any(isinstance(x, Tensor) and x.ndim > 1 for x in args)
+        return result
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

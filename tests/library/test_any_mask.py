@@ -161,3 +161,20 @@ def test_it_is_spelled_and_drawn():
     sizes = "2 batch rows, 3 heads, 140 queries, 270 keys"
     assert repr(mask) == f"causal(window=9) & Mask.from_dense(<{sizes}>)"
     assert "batch row 1, head 2" in mask._repr_html_()
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_a_rule_that_reduces_is_mapped_under_a_tracer(tracer):
+    class Layer(torch.nn.Module):
+        def forward(self, q, chosen):
+            def rule(b, h, i, j):
+                return (i == j) | (chosen == j).any()
+
+            return attention(q, q, q, mask=Mask.from_function(rule, 8, 8, like=q))
+
+    q, chosen = torch.randn(1, 1, 8, 4), torch.tensor([2])
+    if tracer == "compile":
+        traced = torch.compile(Layer(), backend="eager")
+    else:
+        traced = torch.export.export(Layer(), (q, chosen)).module()
+    torch.testing.assert_close(traced(q, chosen + 1), Layer()(q, chosen + 1))

@@ -57,7 +57,8 @@ class _Indices:
         self.kind = {} if name == "jax" else {"dtype": self.xp.int64}
         if name == "torch":
             self.kind["device"] = getattr(like, "device", "cpu")
-        self.is_mapped = name == "torch"
+        self.is_traced = _arrays.torch_is_watched()
+        self.is_mapped = name == "torch" and not self.is_traced
 
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
@@ -69,11 +70,26 @@ class _Indices:
             with contextlib.suppress(Exception):
                 return self._checked(self._mapped(rule, b, h, i, j), shape)
             self.is_mapped = False
+        if self.name == "torch" and self.is_traced:
+            return self._traced(rule, b, h, i, j)
         found = rule(b, h, i[:, None], j[None])
         if self.name == "numpy" and _arrays.framework_name(found) == "torch":
             with contextlib.suppress(Exception):  # it has captured tensors, and may have reduced
                 found = self._mapped(rule, *map(sys.modules["torch"].as_tensor, (b, h, i, j)))
         return self._checked(found, shape)
+
+    def _traced(self, rule: Rule, b: Any, h: Any, i: Any, j: Any) -> Array:
+        """`vmap` leaves broken graphs in some tracers, so they broadcast any rule that allows it."""
+        from .._torch_internals import Reductions
+
+        shape = (i.shape[0], j.shape[0])
+        if not self.xp.compiler.is_dynamo_compiling():  # which is at home with `vmap`
+            with contextlib.suppress(ValueError, RuntimeError, IndexError):
+                with Reductions() as reductions:
+                    found = rule(b, h, i[:, None], j[None])
+                if not reductions.seen:
+                    return self._checked(found, shape)
+        return self._checked(self._mapped(rule, b, h, i, j), shape)
 
     @staticmethod
     def _mapped(rule: Rule, *indices: Any) -> Any:
