@@ -79,7 +79,7 @@ class _Indices:
         return self._checked(found, shape)
 
     def _traced(self, rule: Rule, b: Any, h: Any, i: Any, j: Any) -> Array:
-        """`vmap` leaves broken graphs in some tracers, so they broadcast any rule that allows it."""
+        """`vmap` leaves broken graphs in some tracers, so they broadcast a rule if they can."""
         from .._torch_internals import Reductions
 
         shape = (i.shape[0], j.shape[0])
