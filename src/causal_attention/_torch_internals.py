@@ -125,12 +125,14 @@ def mapped_indexing() -> contextlib.AbstractContextManager[Any]:
 class Reductions(torch.overrides.TorchFunctionMode):
     """Notes whether an operation has turned a matrix into a scalar."""
 
-    seen = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_scalar = isinstance(result, Tensor) and result.ndim == 0
-        if is_scalar and getattr(func, "__name__", "") != "__getitem__":
+        if is_scalar and func is not Tensor.__getitem__:
             self.seen = self.seen or any(isinstance(x, Tensor) and x.ndim > 1 for x in args)
         return result
 

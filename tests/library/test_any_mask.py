@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import random_inputs
+from support import needs, random_inputs
 from torch.nn.attention.flex_attention import and_masks, create_mask
 
 from causal_attention import Mask, attention, bidirectional, causal
@@ -163,7 +163,9 @@ def test_it_is_spelled_and_drawn():
     assert "batch row 1, head 2" in mask._repr_html_()
 
 
-@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize(
+    "tracer", ["compile", pytest.param("export", marks=needs("torch", "2.13"))]
+)
 def test_a_rule_that_reduces_is_mapped_under_a_tracer(tracer):
     class Layer(torch.nn.Module):
         def forward(self, q, chosen):

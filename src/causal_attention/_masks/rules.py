@@ -83,12 +83,14 @@ class _Indices:
         from .._torch_internals import Reductions
 
         shape = (i.shape[0], j.shape[0])
-        if not self.xp.compiler.is_dynamo_compiling():  # which is at home with `vmap`
-            with contextlib.suppress(ValueError, RuntimeError, IndexError):
-                with Reductions() as reductions:
-                    found = rule(b, h, i[:, None], j[None])
-                if not reductions.seen:
-                    return self._checked(found, shape)
+        reductions = Reductions()
+        try:
+            with reductions:
+                found = rule(b, h, i[:, None], j[None])
+            if not reductions.seen:
+                return self._checked(found, shape)
+        except (ValueError, RuntimeError, IndexError):  # Dynamo cannot follow `suppress`
+            pass
         return self._checked(self._mapped(rule, b, h, i, j), shape)
 
     @staticmethod
