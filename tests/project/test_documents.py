@@ -13,11 +13,11 @@ import tomllib
 import numpy as np
 import pytest
 from manual import PAGES, ROOT, blocks, each_page, inline_tokens
-
-from causal_attention import _versions
+from support import has
 
 # `console` blocks are played by tests/cli/test_command_docs.py, and the others here.
 KINDS = ("python", "py", "sh", "console")
+NEWER = {"activate()": ("torch", "2.9"), "nnx.MultiHeadAttention": ("flax", "0.12")}
 TARGETS_OUTSIDE_CI = {"bench", "format", "gpu"}
 
 
@@ -39,7 +39,7 @@ def test_python_blocks_run_and_print_what_follows_them(page, capsys, tmp_path, m
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in blocks(page, "python"):
-        if "activate()" in block.code and not _versions.has("activate"):
+        if any(text in block.code and not has(*needed) for text, needed in NEWER.items()):
             continue
         execute(block, page, namespace)
         assert capsys.readouterr().out == (block.output or ""), f"{page.name}:{block.line}"
