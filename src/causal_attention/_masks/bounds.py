@@ -146,7 +146,8 @@ def tiles_within(bounds: Bounds, queries: slice, keys: slice) -> tuple[np.ndarra
 
 
 def _rows(array: Any) -> np.ndarray:
-    return np.atleast_2d(array)
+    # On Windows, NumPy 1 would give an int 32 bits.
+    return _per_row(array) if isinstance(array, int) else np.atleast_2d(array)
 
 
 def _per_row(value: Any) -> np.ndarray:
