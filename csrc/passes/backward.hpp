@@ -168,7 +168,7 @@ class alignas(kCacheLine) BackwardWorker {
       pack_transposed<kPanel<T>>(PanelRows<T>(panel, gradients_.out).keys(keys),
                                  grad_scores_.at(keys.begin));
     } else {
-      grad_scores_.set_to_dots(keys.begin, {keys.count(), panel.vectors, call_.value_dim()},
+      grad_scores_.set_to_dots(keys.begin, weights_.stairs(), call_.value_dim(),
                                tile_.values().by_key(keys.begin), grad_out_[index], prefetch_);
     }
     if (call_.dropout) {
@@ -223,20 +223,23 @@ class alignas(kCacheLine) BackwardWorker {
   }
 
   void accumulate(int index, TileKeys keys, bool careful) {
-    using Sum = Result<T, Into::add>;
-    const Panel<T>& panel = block_[index];
-    multiply_visible<Skip::hidden_scalars>(
-        careful, Extent{keys.count(), whole_vectors<T>(call_.value_dim()), panel.rows},
-        weights_.by_key(keys.begin), PackedVectors<T>{grad_out_rows(index), value_stride_},
-        Sum{grad_v_ + keys.begin * value_stride_, value_stride_}, prefetch_);
-    multiply_visible<Skip::hidden_scalars>(
-        careful, Extent{keys.count(), whole_vectors<T>(call_.dim()), panel.rows},
-        grad_scores_.by_key(keys.begin), PackedVectors<T>{query_rows(index), key_stride_},
-        Sum{grad_k_ + keys.begin * key_stride_, key_stride_}, prefetch_);
-    multiply_visible<Skip::hidden_vectors>(
-        careful, Extent{call_.dim(), panel.vectors, keys.count()},
-        tile_.keys().by_column(keys.begin), grad_scores_.vectors(keys.begin),
-        PanelResult<T, Into::add>{grad_q_[index]}, prefetch_);
+    // sums[key] += the panel's `rows` under that key's `cells`
+    const auto add_by_key = [&](Tile<T>& cells, const T* rows, T* sums, int columns, int stride) {
+      weights_.stairs().for_each([&](int key, int count, int vector, int width) {
+        const int lane = vector * kLanes<T>;
+        const Extent extent{count, whole_vectors<T>(columns),
+                            std::min(width * kLanes<T>, block_[index].rows - lane)};
+        const auto scalars = cells.by_key(keys.begin + key, lane);
+        const PackedVectors<T> vectors{rows + lane * stride, stride};
+        const Result<T, Into::add> result{sums + (keys.begin + key) * stride, stride};
+        careful ? multiply<Skip::hidden_scalars>(extent, scalars, vectors, result, prefetch_)
+                : multiply(extent, scalars, vectors, result, prefetch_);
+      });
+    };
+    add_by_key(weights_, grad_out_rows(index), grad_v_, call_.value_dim(), value_stride_);
+    add_by_key(grad_scores_, query_rows(index), grad_k_, call_.dim(), key_stride_);
+    weights_.add_weighed(grad_scores_, tile_.keys(), call_.dim(), careful,
+                         PanelResult<T, Into::add>{grad_q_[index]}, prefetch_);
   }
 
   NOINLINE void add_rows(const T* sums, int stride, TileKeys keys, const Tensor& total,

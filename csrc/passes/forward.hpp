@@ -68,10 +68,9 @@ class alignas(kCacheLine) ForwardWorker {
       }
       const bool careful = scores_.hides_any() && !tile_.values().are_finite();
       if (careful) scores_.hide(scores_.cells, kHiddenWeight<T>);
-      multiply_visible<Skip::hidden_vectors>(
-          careful, Extent{call_.value_dim(), block_[panel].vectors, keys.count()},
-          tile_.values().by_column(keys.begin), scores_.vectors(keys.begin),
-          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_}, prefetch_);
+      scores_.add_weighed(scores_, tile_.values(), call_.value_dim(), careful,
+                          PanelResult<T, Into::rescale>{segment_.values(panel), {}, rescale_},
+                          prefetch_);
     });
   }
 

@@ -125,11 +125,11 @@ INLINE V fma(V a, V b, V c) {
 // `fma` for a running sum. Left to itself, GCC moves sums between registers and spills some.
 template <class V>
 INLINE V fma_in_place(V a, V b, V sum) {
-#if defined(ISA_AVX2)
+#if defined(ISA_AVX2) || defined(ISA_AVX512)
   if constexpr (sizeof(a[0]) == 4) {
-    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
-    asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
   return sum;
 #else

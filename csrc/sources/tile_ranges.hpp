@@ -86,6 +86,20 @@ class ExpiryIndex {
   std::vector<Index> least_, greatest_;
 };
 
+// The keys that any of some queries sees, and those that all see.
+struct Span {
+  Index any_begin = kNoTile, any_end = 0;
+  Index all_begin = 0, all_end = kNoTile;
+
+  INLINE void include(Index start, Index stop, Index kept) {
+    include({start < stop ? start : kNoTile, start < stop || kept ? stop : 0, start, stop});
+  }
+  INLINE void include(const Span& more) {
+    any_begin = std::min(any_begin, more.any_begin), any_end = std::max(any_end, more.any_end);
+    all_begin = std::max(all_begin, more.all_begin), all_end = std::min(all_end, more.all_end);
+  }
+};
+
 // What a few neighbouring queries see, from the extremes of their bounds.
 class Reach {
  public:
@@ -97,13 +111,7 @@ class Reach {
         first_query_(first_query),
         last_query_(last_query) {}
 
-  void include(Index start, Index stop) {
-    if (start < stop) any_begin_ = std::min(any_begin_, start);
-    if (start < stop || kept_) any_end_ = std::max(any_end_, stop);
-    all_begin_ = std::max(all_begin_, start);
-    all_end_ = std::min(all_end_, stop);
-  }
-
+  void include(const Span& more) { span_.include(more); }
   void narrow_to(const TileBits& bits) { bits_ = bits; }
   const TileBits& bits() const { return bits_; }
 
@@ -114,9 +122,10 @@ class Reach {
   TileKeys keys_in(Index tile) const {
     TileKeys keys{tile};
     if (next_in_bounds(tile) != tile) return keys;
-    keys.begin = keys.relative(kept_) ? 0 : keys.relative(any_begin_);
-    keys.end = keys.relative(any_end_);
-    if (keys.relative(any_begin_) == kKeyTile) keys.end = std::min(keys.end, keys.relative(kept_));
+    keys.begin = keys.relative(kept_) ? 0 : keys.relative(span_.any_begin);
+    keys.end = keys.relative(span_.any_end);
+    if (keys.relative(span_.any_begin) == kKeyTile)
+      keys.end = std::min(keys.end, keys.relative(kept_));
     return bits_ ? spanning(keys, true) : keys;
   }
 
@@ -128,10 +137,10 @@ class Reach {
   // Of `keys`, those that some query's start hides, and those that some query's stop hides.
   TileKeys before_a_start(TileKeys keys) const {
     return {keys.tile, std::max(keys.begin, keys.relative(kept_)),
-            std::min(keys.end, keys.relative(all_begin_))};
+            std::min(keys.end, keys.relative(span_.all_begin))};
   }
   TileKeys past_a_stop(TileKeys keys) const {
-    return {keys.tile, std::max(keys.begin, keys.relative(all_end_)), keys.end};
+    return {keys.tile, std::max(keys.begin, keys.relative(span_.all_end)), keys.end};
   }
   bool any_expired(TileKeys keys) const {
     return expiry_->any_expired(batch_, keys.tile, last_query_);
@@ -152,8 +161,8 @@ class Reach {
 
   Index next_in_bounds(Index tile) const {
     for (;;) {
-      if (tile * kKeyTile >= kept_) tile = std::max(tile, any_begin_ / kKeyTile);
-      if (tile >= ceil_div(any_end_, kKeyTile)) return kNoTile;
+      if (tile * kKeyTile >= kept_) tile = std::max(tile, span_.any_begin / kKeyTile);
+      if (tile >= ceil_div(span_.any_end, kKeyTile)) return kNoTile;
       const Index live = expiry_->next_live(batch_, tile, first_query_);
       if (live == tile || live == kNoTile) return live;
       tile = live;
@@ -170,8 +179,7 @@ class Reach {
 
   const ExpiryIndex* expiry_ = nullptr;
   Index batch_ = 0, kept_ = 0, first_query_ = 0, last_query_ = 0;
-  Index any_begin_ = kNoTile, any_end_ = 0;
-  Index all_begin_ = 0, all_end_ = kNoTile;
+  Span span_;
   TileBits bits_;
   mutable Index gap_begin_ = 0, gap_end_ = -1;
 };

@@ -99,20 +99,21 @@ struct Extent {
   int rows, vectors, steps;
 };
 
-template <int Rows, int Vectors, Skip Which, class Left, class Right, class Target>
-INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
+// `steps` is their number, or Stairs.
+template <int Rows, int Vectors, Skip Which, class Left, class Right, class Steps, class Target>
+INLINE void register_tile(Left scalars, Right vectors, const Steps& steps, Target result,
                           TilePrefetch& prefetch) {
   using T = typename Left::Value;
   Vec<T> sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T>{};
   }
-  const auto step = [&]() INLINE_LAMBDA {
+  const auto step = [&]<int First, int End>(Fixed<First>, Fixed<End>) INLINE_LAMBDA {
     Vec<T> loaded[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = vectors[v];
+    UNROLL for (int v = First; v < End; ++v) loaded[v] = vectors[v];
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec<T> scalar = splat(scalars[r]);
-      UNROLL for (int v = 0; v < Vectors; ++v) {
+      UNROLL for (int v = First; v < End; ++v) {
         if constexpr (!std::is_same_v<T, Pair>) {
           sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
         } else if (v == 2 && kRegisters == 16 && !Left::kVnni) {  // the products need its register
@@ -126,27 +127,34 @@ INLINE void register_tile(Left scalars, Right vectors, int steps, Target result,
     scalars.next_step();
     vectors.next_step();
   };
-  result.template warm<Rows, Vectors>();
-  if constexpr (Which == Skip::nothing && Rows == tile_rows(Vectors)) {
-    if (!prefetch.is_done()) {
-      for (auto cursor = prefetch.take(steps / kUnroll); steps >= kUnroll; steps -= kUnroll) {
-        cursor.step();
-        UNROLL for (int i = 0; i < kUnroll; ++i) step();
+  const auto run = [&](auto first, auto end, int count) INLINE_LAMBDA {
+    if constexpr (Which == Skip::nothing && Rows == tile_rows(Vectors)) {
+      if (count && !prefetch.is_done()) {
+        for (auto cursor = prefetch.take(count / kUnroll); count >= kUnroll; count -= kUnroll) {
+          cursor.step();
+          UNROLL for (int i = 0; i < kUnroll; ++i) step(first, end);
+        }
+      }
+      for (; end - first == Vectors && count >= kUnroll; count -= kUnroll) {
+        UNROLL for (int i = 0; i < kUnroll; ++i) step(first, end);
       }
     }
-    for (; steps >= kUnroll; steps -= kUnroll) {
-      UNROLL for (int i = 0; i < kUnroll; ++i) step();
-    }
+    for (; count > 0; --count) step(first, end);
+  };
+  result.template warm<Rows, Vectors>();
+  if constexpr (std::is_same_v<Steps, int>) {
+    run(Fixed<0>(), Fixed<Vectors>(), steps);
+  } else {
+    steps.template take<Vectors>(run);
   }
-  for (; steps > 0; --steps) step();
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) result.finish(r, v, sums[r][v]);
   }
 }
 
 // Register tiles over rows [row, end) of the vectors from `vector` on.
-template <int Rows, int Vectors, Skip Which, class Left, class Right, class Target>
-NOINLINE void register_tiles(Left scalars, int row, int end, Right vectors, int vector, int steps,
+template <int Rows, int Vectors, Skip Which, class Left, class Right, class Steps, class Target>
+NOINLINE void register_tiles(Left scalars, int row, int end, Right vectors, int vector, Steps steps,
                              Target result, TilePrefetch& prefetch) {
   vectors = vectors.from_vector(vector);
   for (; row < end; row += Rows) {
@@ -175,13 +183,6 @@ void multiply(Extent extent, Left scalars, Right vectors, Target result, TilePre
                               [&](auto rows) { run(rows, whole, extent.rows); });
     });
   }
-}
-
-// `multiply`, leaving hidden pairs out if `careful`.
-template <Skip Which, class... Arguments>
-void multiply_visible(bool careful, Arguments&&... arguments) {
-  if (careful) return multiply<Which>(arguments...);
-  multiply(arguments...);
 }
 
 }  // namespace attention

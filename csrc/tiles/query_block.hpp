@@ -9,7 +9,7 @@
 #include "sources/key_runs.hpp"
 #include "sources/quantise.hpp"
 #include "tiles/dropout.hpp"
-#include "tiles/product.hpp"
+#include "tiles/stairs.hpp"
 
 namespace attention {
 
@@ -32,6 +32,7 @@ struct Panel {
   T slope[kPanel<T>];
   std::uint32_t dropout_start[kPanel<T>], dropout_salt[kPanel<T>];
   Reach reach;
+  Index first_seen[kTileVectors], end_seen[kTileVectors];  // by some lane of each vector
 
   Panel() {}  // NOLINT: left uninitialised, since a small call uses few lanes
 
@@ -39,10 +40,33 @@ struct Panel {
 
   void find_reach(const Call& call, const ExpiryIndex& expiry) {
     reach = Reach(expiry, batch, call.bounds.kept, query[0], query[rows - 1]);
-    for (int lane = 0; lane < rows; ++lane) reach.include(start[lane], stop[lane]);
+    for (int v = 0; v < vectors; ++v) {
+      Span span;
+      for (int lane = v * kLanes<T>; lane < std::min(rows, (v + 1) * kLanes<T>); ++lane)
+        span.include(start[lane], stop[lane], call.bounds.kept);
+      reach.include(span);
+      first_seen[v] = call.bounds.kept ? 0 : span.any_begin;
+      end_seen[v] = span.any_end;
+    }
     if (!call.bounds.tiles) return;
     const auto [first, last] = std::minmax_element(head, head + rows);
     reach.narrow_to({call.bounds, batch, *first, *last, query[0], query[rows - 1]});
+  }
+
+  Stairs stairs_in(TileKeys keys) const {
+    constexpr int kTread = 8;  // keys; fewer would not fill a register tile
+    Stairs stairs{vectors, {}};
+    int *const begins = stairs.edges, *const ends = begins + vectors;
+    for (int v = 0, end = 0; v < vectors; ++v) {
+      end = std::max(end, keys.relative(end_seen[v]) - keys.begin);
+      ends[v] = std::min((end + kTread - 1) / kTread * kTread, keys.count());
+    }
+    ends[vectors - 1] = keys.count();
+    for (int v = vectors - 1, begin = ends[0]; v > 0; --v) {
+      begin = std::clamp(keys.relative(first_seen[v]) - keys.begin, 0, begin);
+      begins[v] = begin == keys.count() ? begin : begin / kTread * kTread;
+    }
+    return stairs;
   }
 };
 
@@ -110,18 +134,38 @@ class QueryBlock {
   }
 
  private:
+  void look_up(const PerQuery& bound, const Panel<T>& panel, Index* target) const {
+    const Vec<Index> keys = splat(call_.source.keys);
+    for (int lane = 0, lanes = panel.lanes(); lane < lanes; lane += kLanes<Index>) {
+      Vec<Index> value = load(panel.query + lane);
+      if (bound.array) {
+        UNROLL for (int i = 0; i < kLanes<Index>; ++i) value[i] =
+            bound.array.get<Index>(panel.batch, panel.query[lane + i]);
+      } else {
+        value += bound.shift;
+      }
+      store(target + lane, value < 0 ? 0 : value < keys ? value : keys);
+    }
+  }
+
   void describe_lanes(Panel<T>& panel, Index first_row) const {
     const Bounds& bounds = call_.bounds;
-    const Index group = call_.group(), keys = call_.source.keys;
+    const Index group = call_.group();
     const Index batch = panel.batch = call_.source.query_starts ? 0 : place_.sequence;
+    const Index first_head = place_.kv_head * group;
+    const int lanes = panel.lanes(), rows = panel.rows;
     Index query = call_.first_query(place_.sequence) + first_row / group,
           member = first_row % group;
-    for (int lane = 0; lane < panel.lanes(); ++lane) {
-      const Index head = panel.head[lane] = place_.kv_head * group + member;
+    for (int lane = 0; lane < lanes; ++lane) {
+      panel.head[lane] = first_head + member;
       panel.query[lane] = query;
-      panel.start[lane] = std::clamp<Index>(bounds.start(batch, query), 0, keys);
-      panel.stop[lane] = std::clamp<Index>(bounds.stop(batch, query), 0, keys);
-      panel.position[lane] = bounds.position(batch, query);
+      if (lane + 1 < rows && ++member == group) member = 0, ++query;
+    }
+    look_up(bounds.start, panel, panel.start);
+    look_up(bounds.stop, panel, panel.stop);
+    for (int lane = 0; lane < lanes && (call_.alibi || call_.dropout); ++lane) {
+      const Index head = panel.head[lane];
+      panel.position[lane] = bounds.position(batch, panel.query[lane]);
       if (call_.alibi) {
         const bool same_head = lane && head == panel.head[lane - 1];
         panel.slope[lane] =
@@ -132,7 +176,6 @@ class QueryBlock {
         panel.dropout_start[lane] = stream.start;
         panel.dropout_salt[lane] = stream.salt;
       }
-      if (lane + 1 < panel.rows && ++member == group) member = 0, ++query;
     }
     panel.find_reach(call_, expiry_);
   }

@@ -17,20 +17,21 @@ struct alignas(kCacheLine) Tile {
 
   // From key `begin` on, as an operand of a product.
   PanelVectors<T> vectors(int begin) { return {at(begin)}; }
-  Scalars<T, Fixed<kPanel<T>>, Fixed<1>> by_key(int begin) { return {at(begin), {}, {}}; }
+  Scalars<T, Fixed<kPanel<T>>, Fixed<1>> by_key(int begin, int lane) {
+    return {at(begin, lane), {}, {}};
+  }
   Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
 
   // Sets the cells from key `begin` on to the dot products of `rows` with a panel's.
-  void set_to_dots(int begin, Extent extent, typename TileRows<T>::ByKey rows, const T* panel,
-                   TilePrefetch& prefetch) {
-    for (int first = 0, dim = extent.steps; first < dim; first += kDimRun, rows.data += kDimRun) {
-      extent.steps = std::min(dim - first, kDimRun);
-      const PanelVectors<T> columns{panel + first * kPanel<T>};
-      if (first == 0) {
-        multiply(extent, rows, columns, PanelResult<T, Into::overwrite>{at(begin)}, prefetch);
-      } else {
-        multiply(extent, rows, columns, PanelResult<T, Into::add>{at(begin)}, prefetch);
-      }
+  void set_to_dots(int begin, const Stairs& stairs, int dim, typename TileRows<T>::ByKey rows,
+                   const T* panel, TilePrefetch& prefetch) {
+    for (int first = 0; first < dim; first += kDimRun, rows.data += kDimRun) {
+      const auto into = [&](auto result) {
+        multiply_by_key(stairs, std::min(dim - first, kDimRun), rows,
+                        PanelVectors<T>{panel + first * kPanel<T>}, result, prefetch);
+      };
+      first ? into(PanelResult<T, Into::add>{at(begin)})
+            : into(PanelResult<T, Into::overwrite>{at(begin)});
     }
   }
 };
@@ -61,15 +62,19 @@ class ScoreTile : public Tile<T> {
   void move_to(const Panel<T>& panel, TileKeys keys) {
     panel_ = &panel;
     keys_ = keys;
+    stairs_ = panel.stairs_in(keys);
   }
+
+  // The cells off them hold anything until `adjust` hides them.
+  const Stairs& stairs() const { return stairs_; }
 
   bool hides_any() const { return call_.bias || panel_->reach.is_partial(keys_); }
 
   bool adjusts_any() const { return call_.softcap || call_.alibi || hides_any(); }
 
   void score(const TileRows<T>& keys, const T* queries, TilePrefetch& prefetch) {
-    this->set_to_dots(keys_.begin, {keys_.count(), panel_->vectors, call_.dim()},
-                      keys.by_key(keys_.begin), queries, prefetch);
+    this->set_to_dots(keys_.begin, stairs_, call_.dim(), keys.by_key(keys_.begin), queries,
+                      prefetch);
     if (keys.scales()) scale_by_key(keys.scales());
   }
 
@@ -79,6 +84,18 @@ class ScoreTile : public Tile<T> {
       for (int key = keys.begin; key < keys.end; ++key)
         store(at(key, lane), load(at(key, lane)) * scales[key]);
     }
+  }
+
+  // Adds the `rows` of the tile's keys, under `weights`, to a panel's sums. Where `careful`, hidden
+  // pairs must hold kHiddenWeight.
+  template <class Target>
+  void add_weighed(Tile<T>& weights, const TileRows<T>& rows, int columns, bool careful,
+                   Target sums, TilePrefetch& prefetch) const {
+    const auto scalars = rows.by_column(keys_.begin);
+    const auto vectors = weights.vectors(keys_.begin);
+    if (!careful) return multiply_over_keys(stairs_, columns, scalars, vectors, sums, prefetch);
+    multiply<Skip::hidden_vectors>({columns, panel_->vectors, keys_.count()}, scalars, vectors,
+                                   sums, prefetch);
   }
 
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
@@ -278,6 +295,7 @@ class ScoreTile : public Tile<T> {
   const Call& call_;
   const Panel<T>* panel_ = nullptr;
   TileKeys keys_;
+  Stairs stairs_;
   Tile<T> bias_;
 };
 
