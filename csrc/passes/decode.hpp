@@ -35,10 +35,11 @@ class Decoder {
 
   void start(const BlockPlace& place, const T* panel_of_queries) {
     place_ = place;
-    scores_.clear(place.rows);
+    const int rows = rounded(place.rows);
+    scores_.clear(rows);
     if (in_blocks())
       multiply_keys_ = product_for(key_format_), multiply_values_ = product_for(value_format_);
-    for (int row = 0; row < place.rows && in_blocks(); ++row) {
+    for (int row = 0; row < rows && in_blocks(); ++row) {
       for (int column = 0; column < call_.dim(); ++column) {
         queries_[column / kDimRun * kQueryRun + row * ScoreRows<T>::kStride + column % kDimRun] =
             panel_of_queries[column * kPanel<T> + row];
@@ -47,7 +48,7 @@ class Decoder {
     for (int column = 0; column < padded<T>(call_.dim()) && !in_blocks(); ++column) {
       // Each store overruns into the next column's place. The panel's padding is 0 times the scale,
       // which may be NaN.
-      store(queries_ + column * place.rows,
+      store(queries_ + column * rows,
             column < call_.dim() ? load(panel_of_queries + column * kPanel<T>) : Vec<T>{});
     }
     fill(sums_.get(), place.rows * sum_stride_, T(0));
@@ -148,13 +149,21 @@ class Decoder {
   // Whether a type is worth code of its own.
   static constexpr bool is_native(Type type) { return (sizeof(T) == 8) == (type == Type::float64); }
 
+  // Each count of rows is code of its own, so past 8 there are only a few. Spare rows go unused.
+  static constexpr int rounded(int rows) { return rows <= 8 ? rows : (rows + 3) / 4 * 4; }
+
+  template <class Action>
+  INLINE void with_rows(Action action) const {
+    with_constant<kMostRows>(place_.rows, [&](auto rows) { action(Fixed<rounded(rows.value)>()); });
+  }
+
   using Multiply = decltype(&RowProduct<T, T, 1>::multiply);
 
   Multiply product_for(const BlockFormat& format) const {
     Multiply found = nullptr;
     format.with_element([&]<class Element>(Element) {
       if constexpr ((sizeof(T) == 8) == (sizeof(Element) == 8)) {
-        with_constant<kMostRows>(place_.rows, [&](auto count) {
+        with_rows([&](auto count) {
           found = RowProduct<T, Element, count.value>::multiply;
         });
       }
@@ -179,7 +188,7 @@ class Decoder {
   template <template <class, class, int> class Product, int Unit, class Use>
   INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
     const auto use_as = [&]<class Element>(Element, const EvenRows& rows, int index) {
-      with_constant<kMostRows>(place_.rows, [&](auto rows_of_q) {
+      with_rows([&](auto rows_of_q) {
         use(Product<T, Element, rows_of_q.value>(), rows, index);
       });
     };

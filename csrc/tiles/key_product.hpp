@@ -61,11 +61,11 @@ class KeyProduct {
 
  private:
   // A sum takes a term only every four cycles, so few rows need two vectors of keys in flight.
-  static constexpr int kVectors = Count <= 4 || kRegisters == 32 ? 2 : 1;
+  static constexpr int kVectors = Count <= 4 || (kRegisters == 32 && Count <= 8) ? 2 : 1;
   // They share each broadcast of q if their columns fit in the registers beside the sums.
   static constexpr int kTogether = 2 * (Count + kQuad<T>) < kRegisters ? kVectors : 1;
   // Failing that, two rows share it.
-  static constexpr bool kInPairs = kTogether == 1 && kQuad<T> == 4 && Count % 2 == 0;
+  static constexpr bool kInPairs = kRegisters == 16 && kTogether == 1 && kQuad<T> == 4 && Count % 2 == 0;
 
   // Quad q of quads[i] is from key q * kQuad + i.
   static INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {

@@ -10,7 +10,7 @@ namespace attention {
 template <class T>
 class alignas(kCacheLine) ScoreRows {
  public:
-  static constexpr int kMostRows = std::min(kLanes<T>, 8);
+  static constexpr int kMostRows = kLanes<T>;
   // Rows of q share it, so that one product serves both. The last keys' vectors may overrun.
   static constexpr int kStride = kDimRun + kCacheLine / sizeof(T);
   static_assert(kStride >= kKeyTile + 2 * kLanes<T>);
