@@ -163,9 +163,7 @@ class Decoder {
     Multiply found = nullptr;
     format.with_element([&]<class Element>(Element) {
       if constexpr ((sizeof(T) == 8) == (sizeof(Element) == 8)) {
-        with_rows([&](auto count) {
-          found = RowProduct<T, Element, count.value>::multiply;
-        });
+        with_rows([&](auto count) { found = RowProduct<T, Element, count.value>::multiply; });
       }
     });
     return found;
@@ -188,9 +186,7 @@ class Decoder {
   template <template <class, class, int> class Product, int Unit, class Use>
   INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
     const auto use_as = [&]<class Element>(Element, const EvenRows& rows, int index) {
-      with_rows([&](auto rows_of_q) {
-        use(Product<T, Element, rows_of_q.value>(), rows, index);
-      });
+      with_rows([&](auto rows_of_q) { use(Product<T, Element, rows_of_q.value>(), rows, index); });
     };
     const int columns = static_cast<int>(tensor.shape[3]);
     int done = 0;

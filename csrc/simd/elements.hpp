@@ -142,18 +142,11 @@ INLINE Vec<T> load_as(const char* source) {
 template <class T, class Element>
 INLINE Vec<T> load_quads_as(const char* const* starts, Index offset) {
   constexpr int quads = kLanes<T> / kQuad<T>, bytes = kQuad<T> * sizeof(Element);
-#if defined(ISA_AVX2) || defined(ISA_AVX512)
+#if defined(ISA_AVX2)
   if constexpr (bytes == 16) {
     const auto quad = [&](int i) INLINE_LAMBDA { return read_bytes<__m128>(starts[i] + offset); };
-#if defined(ISA_AVX2)
     return (Vec<T>)_mm256_set_m128(quad(1), quad(0));
-#else
-    const __m512 half = _mm512_insertf32x4(_mm512_zextps128_ps512(quad(0)), quad(1), 1);
-    return (Vec<T>)_mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
-#endif
   }
-#endif
-#if defined(ISA_AVX2)
   if constexpr (sizeof(T) == 4 && std::is_same_v<Element, BFloat>) {
     // Nothing but the loads crosses a quad.
     const auto quad = [&](int i) INLINE_LAMBDA {

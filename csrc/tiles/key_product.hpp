@@ -42,11 +42,18 @@ class KeyProduct {
             }
           }
         };
-        // Rows a page apart share a set of L1, which holds one vector's lines but not two's.
-        if constexpr (kTogether < kVectors) {
-          if (keys.stride % 4096 == 0) add_columns(Fixed<4>());
+        // Rows a page apart share a set of L1, which holds the lines of only eight keys.
+        if constexpr (kInSquares) {
+          for (; query < end; query += kLanes<T> * Count, column += kLanes<T> * sizeof(Element)) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              add_square(sums[v], column + v * kLanes<T> * keys.stride, keys.stride, opaque(query),
+                         ahead);
+            }
+          }
+        } else {
+          if (kTogether < kVectors && keys.stride % 4096 == 0) add_columns(Fixed<4>());
+          add_columns(Fixed<1>());
         }
-        add_columns(Fixed<1>());
         UNROLL for (int v = 0; v < kVectors; ++v) {
           if constexpr (kInPairs) part_pairs(sums[v]);
           UNROLL for (int row = 0; row < Count; ++row) {
@@ -60,12 +67,14 @@ class KeyProduct {
   }
 
  private:
+  // With vectors as long as a line, each key's line is loaded whole, and once.
+  static constexpr bool kInSquares = kVectorBytes == kCacheLine;
   // A sum takes a term only every four cycles, so few rows need two vectors of keys in flight.
-  static constexpr int kVectors = Count <= 4 || (kRegisters == 32 && Count <= 8) ? 2 : 1;
+  static constexpr int kVectors = Count <= kRegisters / 4 ? 2 : 1;
   // They share each broadcast of q if their columns fit in the registers beside the sums.
   static constexpr int kTogether = 2 * (Count + kQuad<T>) < kRegisters ? kVectors : 1;
   // Failing that, two rows share it.
-  static constexpr bool kInPairs = kRegisters == 16 && kTogether == 1 && kQuad<T> == 4 && Count % 2 == 0;
+  static constexpr bool kInPairs = !kInSquares && kTogether == 1 && kQuad<T> == 4 && Count % 2 == 0;
 
   // Quad q of quads[i] is from key q * kQuad + i.
   static INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {
@@ -90,6 +99,22 @@ class KeyProduct {
         UNROLL for (int v = 0; v < kTogether; ++v) {
           sums[v][row] = fma_in_place(columns[v][i], factor, sums[v][row]);
         }
+      }
+    }
+  }
+
+  static INLINE void add_square(Vec<T> (&sums)[Count], const char* keys, Index stride,
+                                const T* query, RunPrefetch& ahead) {
+    Vec<T> square[kLanes<T>];
+    UNROLL for (int i = 0; i < kLanes<T>; ++i, keys = opaque(keys + stride)) {
+      square[i] = load_as<T, Element>(keys);
+    }
+    ahead.keep_up<Element, kLanes<T> * kLanes<T> / 2>();
+    transpose<T>(square);
+    ahead.keep_up<Element, kLanes<T> * kLanes<T> / 2>();
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      UNROLL for (int row = 0; row < Count; ++row) {
+        sums[row] = fma(square[i], splat(query[i * Count + row]), sums[row]);
       }
     }
   }
