@@ -150,7 +150,7 @@ class alignas(kCacheLine) ForwardWorker {
       }
       unpack_transposed<kPanel<T>>(
           total.values(index), PanelRows<T>(panel, call_.out).columns(0, call_.value_dim()),
-          [&](Vec<T> sums, int lane) INLINE_LAMBDA { return sums / load(divisors + lane); });
+          [&](Vec<T> sums, int row) INLINE_LAMBDA { return sums / divisors[row]; });
     }
   }
 

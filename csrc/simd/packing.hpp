@@ -97,8 +97,7 @@ NOINLINE void pack_transposed(const Rows& rows, T* target, T factor = 1) {
   });
 }
 
-// Writes finish(source[column * Stride + row ...], row) to rows that are contiguous and of q's
-// type.
+// Writes finish(source[column... * Stride + row], row) to rows that are contiguous and of q's type.
 template <int Stride, class T, class Finish>
 NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish) {
   const auto unpack = [&]<class Element>(Element) {
@@ -107,19 +106,24 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
       for (int column = 0; column < rows.columns; column += kLanes<T>) {
         Vec<T> square[kLanes<T>];
         UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-          // Adding 0 turns -0, whose sign a hidden value could have set, into 0.
-          square[i] = finish(load(source + (column + i) * Stride + first), first) + T(0);
+          square[i] = load(source + (column + i) * Stride + first);
         }
         transpose<T>(square);
+        const auto write = [&](char* target, int i) INLINE_LAMBDA {
+          // Adding 0 turns -0, whose sign a hidden value could have set, into 0.
+          store_as<T, Element>(target, finish(square[i], first + i) + T(0));
+        };
         const Index offset = (rows.first_column + column) * sizeof(Element);
         if (column + kLanes<T> <= rows.columns) {
           UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-            if (i < count) store_as<T, Element>(rows.starts[first + i] + offset, square[i]);
+            if (i < count) write(rows.starts[first + i] + offset, i);
           }
           continue;
         }
         char edge[kLanes<T>][kLanes<T> * sizeof(Element)];
-        UNROLL for (int i = 0; i < kLanes<T>; ++i) store_as<T, Element>(edge[i], square[i]);
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+          if (i < count) write(edge[i], i);
+        }
         const std::size_t bytes = std::min(rows.columns - column, kLanes<T>) * sizeof(Element);
         for (int i = 0; i < count; ++i)
           std::memcpy(rows.starts[first + i] + offset, edge[i], bytes);
