@@ -5,7 +5,7 @@
 #include "bindings/arrays.hpp"  // Python.h must come first
 #include "bindings/checks.hpp"
 #include "passes/team.hpp"
-#include "simd/processor.hpp"
+#include "simd/pairs.hpp"
 
 namespace attention {
 namespace {
@@ -135,7 +135,7 @@ void run_forward(Object plan, Object bounds, Object q, Object source, Object res
   call.out = arrays.result(item(results, 0));
   call.lse = arrays.result(item(results, 1));
   call.stats = arrays.result(item(results, 2));
-  call.may_use_pairs = may_use_pairs;
+  call.may_use_pairs = may_use_pairs && pairs_are_faster();
   check_forward(call);
   run_without_gil(threads, openmp, [&](Team& team) { forward(call, team); });
 }

@@ -8,13 +8,6 @@ namespace attention {
 
 using Pair = std::int32_t;
 
-// NEON's widening multiplies take as many instructions as its float ones.
-#if defined(ISA_NEON)
-constexpr bool kPairsAreFaster = false;
-#else
-constexpr bool kPairsAreFaster = true;
-#endif
-
 #if defined(ISA_AVX2) || defined(ISA_AVX512)
 constexpr bool kMayHaveVnni = true;
 
@@ -27,6 +20,18 @@ inline bool has_vnni() {
 constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
 #endif
+
+// NEON's widening multiplies take as many instructions as its float ones. So does AVX-512 without
+// VNNI, where a multiply and its add share the two units that floats have.
+inline bool pairs_are_faster() {
+#if defined(ISA_NEON)
+  return false;
+#elif defined(ISA_AVX512)
+  return has_vnni();
+#else
+  return true;
+#endif
+}
 
 // The nearest integers to `low * low_factor` and `high * high_factor`, which must fit.
 INLINE Vec<Pair> round_to_pairs(Vec<float> low, Vec<float> low_factor, Vec<float> high,
@@ -45,12 +50,7 @@ INLINE Vec<Pair> round_to_pairs(Vec<float> low, Vec<float> low_factor, Vec<float
 template <bool Vnni, bool InMemory = false>
 INLINE Vec<Pair> add_pair_products(Vec<Pair> sum, Vec<Pair> a, const Vec<Pair>* b) {
 #if defined(ISA_AVX512)
-  if constexpr (Vnni) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(*b));
-  } else {
-    Vec<Pair> products;
-    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(*b));
-  }
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(*b));
   return sum;
 #elif defined(ISA_AVX2)
   Vec<Pair> products;

@@ -39,7 +39,7 @@ class PairTile {
   // and the threads.
   static bool serves(const Call& call, Index sequence) {
     constexpr Index kLeastRows = 192, kLeastDims = 64;
-    return kPairsAreFaster && call.may_use_pairs && !call.weights_only &&
+    return call.may_use_pairs && !call.weights_only &&
            call.dim() + call.value_dim() >= kLeastDims &&
            call.queries(sequence) * call.group() >= kLeastRows;
   }
@@ -124,7 +124,7 @@ class PairTile {
   static void multiply_pairs(Extent extent, const Pair* scalars, RowStride row, StepStride step,
                              const Pair* vectors, Target result, TilePrefetch& prefetch) {
     const PackedVectors<Pair, Fixed<kPanel<float>>> panel{vectors};
-    if (has_vnni()) {
+    if (kVectorBytes == 64 || has_vnni()) {
       multiply(extent, Scalars<Pair, RowStride, StepStride, kMayHaveVnni>{scalars, row, step},
                panel, result, prefetch);
     } else {

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import causal_attention as ca
 from causal_attention import compat
+from causal_attention._backends import cpu
 from causal_attention.transformers._layer import attention_forward
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stays exact")
@@ -18,6 +19,11 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stay
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()  # or it remembers frames that it gave up on in other tests
+
+
+@pytest.fixture(autouse=True)
+def _build_that_rounds(monkeypatch):
+    monkeypatch.setattr(cpu, "kernel", cpu.load_build("baseline"))  # AVX-512 may stay exact
 
 
 def inputs():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy._core._multiarray_umath import __cpu_features__
 from support import (
     TYPES,
     assert_same_bits,
@@ -34,7 +35,8 @@ def test_it_takes_another_path_only_where_that_gains(build):
     def differs(*arrays):
         return (high(*arrays) != attention(*arrays)).any()
 
-    assert differs(*random_inputs(0, QUERIES, QUERIES, 64)) == (build != "neon")
+    gains = __cpu_features__["AVX512VNNI"] if build == "avx512" else build != "neon"
+    assert differs(*random_inputs(0, QUERIES, QUERIES, 64)) == gains
     assert not differs(*random_inputs(0, 8, QUERIES, 64))
     assert not differs(*random_inputs(0, QUERIES, QUERIES, 64, dtype=np.float64))
 
