@@ -34,14 +34,18 @@ BACKWARD = {
 STEPS = Least(2**23, 64, _NEVER)  # against PyTorch's unfused steps, which are all in float32
 LAYER = Least(2**24, 192, _NEVER)
 
-# Where the CPU multiplies a half type natively, PyTorch does so, and we widen it to float32.
+# PyTorch multiplies a half type natively where the CPU can, and we widen it to float32. AVX-512's
+# bfloat16 is too slow to make up for PyTorch's kernel on large calls; matrix units are not.
+if cpu_capabilities().get("avx512_bf16"):
+    FORWARD[torch.bfloat16] = _WIDE
+    del BACKWARD[torch.bfloat16]
 for _dtype, _features in (
-    (torch.bfloat16, ("avx512_bf16", "amx_bf16", "bf16")),
+    (torch.bfloat16, ("amx_bf16", "bf16")),
     (torch.float16, ("amx_fp16",)),
 ):
     if any(map(cpu_capabilities().get, _features)):
         FORWARD[_dtype] = _WIDE._replace(work=_NEVER)
-        del BACKWARD[_dtype]
+        BACKWARD.pop(_dtype, None)
 
 
 def is_worth_it(q_elements: int, queries: int, keys: int, least: Least | None) -> bool:
