@@ -38,7 +38,9 @@ def against_peers() -> None:
         header,
         rows,
     )
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x (target 2x)")
+    print(
+        f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x (target: 2x; with AVX-512, 2.3x)"
+    )
     draw(shares)
 
 
