@@ -38,9 +38,8 @@ def against_peers() -> None:
         header,
         rows,
     )
-    print(
-        f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x (target: 2x; with AVX-512, 2.3x)"
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nGeometric mean: {mean:.2f}x (target: 2x; with AVX-512, 2.3x)")
     draw(shares)
 
 
