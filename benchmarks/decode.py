@@ -59,16 +59,18 @@ def short_caches() -> None:
 
 def several_rows() -> None:
     rows, shape = [], TYPICAL._replace(heads=8)
-    for queries in (4, 8, 9, 12, 16, 24, 32, 64):
+    for queries in (4, 8, 9, 12, 14, 16, 20, 24, 32, 64):
         inputs = shape.inputs(queries)
-        calls = peers.checked(partial(attention, *inputs), {"PyTorch": peers.pytorch(*inputs)})
+        others = {"KVCache": peers.Peer(contiguous_step(inputs)), "PyTorch": peers.pytorch(*inputs)}
+        calls = peers.checked(partial(attention, *inputs), others)
         times, bandwidth = race_with_bandwidth(calls, inputs[1:], rounds=3)
-        again, limit = race_with_limit({OURS: calls[OURS]}, rounds=3)
-        times[OURS] = min(times[OURS], again[OURS])
+        again, limit = race_with_limit({n: calls[n] for n in (OURS, "KVCache")}, rounds=3)
+        ours = [min(times[name], time) for name, time in again.items()]
         bound = max(2 * inputs[1].nbytes / bandwidth, shape.operations(queries) / limit)
-        rows.append([queries, *cells(times), f"{times[OURS] / bound:.2f}x"])
+        over_bound = (f"{milliseconds(time)} ({time / bound:.2f}x)" for time in ours)
+        rows.append([queries, milliseconds(bound), *over_bound, milliseconds(times["PyTorch"])])
     title = f"Several rows a KV head, {shape}, ms (target: 1.25x the larger bound)"
-    print_table(title, ["Rows", *times, "Speed-up", "Over the larger bound"], rows)
+    print_table(title, ["Rows", "Larger bound", "Plain arrays", "KVCache", "PyTorch"], rows)
 
 
 def layouts() -> None:
@@ -89,14 +91,15 @@ def layouts() -> None:
     )
 
 
-def contiguous_step(inputs: list[np.ndarray], dtype: str | None) -> Any:
+def contiguous_step(inputs: list[np.ndarray], dtype: str | None = None) -> Any:
     q, k, v = inputs
+    held = k.shape[2] - q.shape[2]
     cache = KVCache(dtype=dtype)
-    cache.append(k[:, :, :-1], v[:, :, :-1])
+    cache.append(k[:, :, :held], v[:, :, :held])
 
     def step() -> np.ndarray:
-        cache.truncate(k.shape[2] - 1)
-        return cache.attend(q, k[:, :, -1:], v[:, :, -1:])
+        cache.truncate(held)
+        return cache.attend(q, k[:, :, held:], v[:, :, held:])
 
     return step
 

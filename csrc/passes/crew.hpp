@@ -15,7 +15,7 @@ class Crew {
  public:
   static int size_for(const Call& call, const Blocks& blocks) {
     constexpr Index kMostBytes = 4096;  // of a token; two runs of them must stay in L2
-    if (blocks.most_rows() > Decoder<T>::kMostRows || call.weights_only) return 1;
+    if (blocks.most_rows() > Decoder<T>::most_rows(call) || call.weights_only) return 1;
     if (call.bounds.differ_by_head()) return 1;  // all follow the first one's keys
     Index heads = call.kv_heads();
     for (const Stored* stored : {&call.source.k, &call.source.v}) {
@@ -42,7 +42,7 @@ class Crew {
   void attend_segment(TileKeys& keys, Following following) {
     ForwardWorker<T>& lead = *workers_[0];
     const Index segment = keys.tile / kSegmentTiles;
-    for (auto& worker : workers_) worker->segment().clear(worker->block());
+    for (auto& worker : workers_) worker->begin_segment();
     while (keys.tile != kNoTile && keys.tile / kSegmentTiles == segment) {
       const TileKeys next = lead.block().next_keys(keys.tile + 1);
       if (lead.is_decoding()) {
@@ -52,8 +52,7 @@ class Crew {
       }
       keys = next;
     }
-    if (!lead.is_decoding()) return;
-    for (auto& worker : workers_) worker->decoder().end_segment(worker->segment().values(0));
+    for (auto& worker : workers_) worker->end_segment();
   }
 
   template <class ShouldStop, class Following>

@@ -3,15 +3,17 @@
 #pragma once
 
 #include "sources/key_runs.hpp"
-#include "tiles/key_product.hpp"
-#include "tiles/row_product.hpp"
+#include "tiles/decode_products.hpp"
 
 namespace attention {
 
 template <class T>
 class Decoder {
  public:
-  static constexpr int kMostRows = ScoreRows<T>::kMostRows;
+  // Past this a panel is faster, though it pays for its empty lanes and for unpacking blocks.
+  static int most_rows(const Call& call) {
+    return kLanes<T> * (call.source.k.in_blocks() ? 5 : 3) / 2;
+  }
 
   explicit Decoder(const Call& call)
       : call_(call),
@@ -29,27 +31,21 @@ class Decoder {
   bool can_read() const {
     const Type k = key_format_.type(), v = value_format_.type();
     if (!in_blocks()) return true;
-    return is_native(k) && is_native(v) &&
+    return Products::serve(k) && Products::serve(v) &&
            call_.value_dim() % (kLanes<T> * (v == Type::int4 ? 2 : 1)) == 0;
   }
 
   void start(const BlockPlace& place, const T* panel_of_queries) {
     place_ = place;
-    const int rows = rounded(place.rows);
-    scores_.clear(rows);
-    if (in_blocks())
-      multiply_keys_ = product_for(key_format_), multiply_values_ = product_for(value_format_);
-    for (int row = 0; row < rows && in_blocks(); ++row) {
-      for (int column = 0; column < call_.dim(); ++column) {
-        queries_[column / kDimRun * kQueryRun + row * ScoreRows<T>::kStride + column % kDimRun] =
-            panel_of_queries[column * kPanel<T> + row];
-      }
-    }
-    for (int column = 0; column < padded<T>(call_.dim()) && !in_blocks(); ++column) {
-      // Each store overruns into the next column's place. The panel's padding is 0 times the scale,
-      // which may be NaN.
-      store(queries_ + column * rows,
-            column < call_.dim() ? load(panel_of_queries + column * kPanel<T>) : Vec<T>{});
+    part_count_ = 0;
+    for (int first = 0; first < place.rows; first += kLanes<T>) {
+      const int rows = std::min(place.rows - first, kLanes<T>);
+      const int with_spares = Products::rows_to_score(rows);
+      parts_[part_count_++] = {first, take_queries(panel_of_queries, first, with_spares),
+                               Products::of(key_format_.type(), rows),
+                               Products::of(value_format_.type(), rows),
+                               Products::template of<T>(rows)};
+      scores_.clear(first, with_spares);
     }
     fill(sums_.get(), place.rows * sum_stride_, T(0));
   }
@@ -85,28 +81,31 @@ class Decoder {
   INLINE void score(int index, RunPrefetch& ahead) {
     const KeyRun& run = runs_[index];
     if (in_blocks()) return score_block(run, ahead);
-    read<KeyProduct, 2 * kLanes<T>>(
-        call_.source.k, run.k, run.count, [&](auto product, const EvenRows& keys, int first) {
-          product.score(keys, queries_, scores_.at(0, run.begin + first), ahead);
-        });
+    read(call_.source.k, run.k, run.count, 2 * kLanes<T>,
+         [&](const EvenRows& keys, int key, bool packed) INLINE_LAMBDA {
+           for_each_part(ahead, [&](const Part& part, RunPrefetch& own) INLINE_LAMBDA {
+             (packed ? part.of_packed : part.of_keys)
+                 .score(keys, part.queries, scores_.at(part.first, run.begin + key), own);
+           });
+         });
   }
 
   // Sums a run's values under the weights in `scores()`, hidden ones included.
   INLINE void weigh_values(int index, RunPrefetch& ahead) {
     const KeyRun& run = runs_[index];
-    const RowSums<T> sums{tile_sums_, sum_stride_,
-                          index ? RowSums<T>::carry_on : RowSums<T>::overwrite};
-    const T* weights = scores_.at(0, run.begin);
-    if (in_blocks()) {
-      const int lane = run.begin % kBlockKeys;
-      if (is_quantised(value_format_.type()))
-        scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
-      return multiply_values_(value_format_.rows(run.v, lane, run.count), weights, sums, ahead);
-    }
-    read<RowProduct, 1>(call_.source.v, run.v, run.count,
-                        [&](auto product, const EvenRows& values, int) {
-                          product.multiply(values, weights, sums, ahead);
-                        });
+    const auto weigh = [&](const EvenRows& values, int, bool packed) INLINE_LAMBDA {
+      for_each_part(ahead, [&](const Part& part, RunPrefetch& own) INLINE_LAMBDA {
+        const RowSums<T> sums{tile_sums_ + part.first * sum_stride_, sum_stride_,
+                              index ? RowSums<T>::carry_on : RowSums<T>::overwrite};
+        (packed ? part.of_packed : part.of_values)
+            .multiply(values, scores_.at(part.first, run.begin), sums, own);
+      });
+    };
+    if (!in_blocks()) return read(call_.source.v, run.v, run.count, 1, weigh);
+    const int lane = run.begin % kBlockKeys;
+    if (is_quantised(value_format_.type()))
+      scores_.scale_block(run.begin - lane, value_format_.scales(run.v));
+    weigh(value_format_.rows(run.v, lane, run.count), 0, false);
   }
 
   Result<T, Into::overwrite> tile_sums() const { return {tile_sums_, sum_stride_}; }
@@ -125,20 +124,25 @@ class Decoder {
 
   // Hands the segment's sums over in a panel's layout, and starts afresh.
   void end_segment(T* values) {
-    for (int column = 0; column < sum_stride_; column += kLanes<T>) {
-      Vec<T> square[kLanes<T>];
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-        square[i] = i < place_.rows ? load(sums_ + i * sum_stride_ + column) : Vec<T>{};
-      }
-      transpose<T>(square);
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-        store(values + (column + i) * kPanel<T>, square[i]);
+    for (int row = 0; row < place_.rows; row += kLanes<T>) {
+      for (int column = 0; column < sum_stride_; column += kLanes<T>) {
+        Vec<T> square[kLanes<T>];
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+          square[i] =
+              row + i < place_.rows ? load(sums_ + (row + i) * sum_stride_ + column) : Vec<T>{};
+        }
+        transpose<T>(square);
+        UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+          store(values + (column + i) * kPanel<T> + row, square[i]);
+        }
       }
     }
     fill(sums_.get(), place_.rows * sum_stride_, T(0));
   }
 
  private:
+  using Products = DecodeProducts<T>;
+  static constexpr int kMostRows = ScoreRows<T>::kMostRows;
   static constexpr int kRun = RunPrefetch::kRows;
   static constexpr int kWarmTiles = 4;  // measured best
   static constexpr int kQueryRun = kMostRows * ScoreRows<T>::kStride;
@@ -146,27 +150,42 @@ class Decoder {
 
   bool in_blocks() const { return call_.source.k.in_blocks(); }
 
-  // Whether a type is worth code of its own.
-  static constexpr bool is_native(Type type) { return (sizeof(T) == 8) == (type == Type::float64); }
+  // As many rows as a product has registers for.
+  struct Part {
+    int first;
+    const T* queries;
+    Products of_keys, of_values, of_packed;
+  };
 
-  // Each count of rows is code of its own, so past 8 there are only a few. Spare rows go unused.
-  static constexpr int rounded(int rows) { return rows <= 8 ? rows : (rows + 3) / 4 * 4; }
-
-  template <class Action>
-  INLINE void with_rows(Action action) const {
-    with_constant<kMostRows>(place_.rows, [&](auto rows) { action(Fixed<rounded(rows.value)>()); });
+  // Lays a part's queries out as its product with K wants them.
+  const T* take_queries(const T* panel, int first, int rows) {
+    if (in_blocks()) {
+      for (int row = first; row < first + rows; ++row) {
+        for (int column = 0; column < call_.dim(); ++column) {
+          queries_[column / kDimRun * kQueryRun + row * ScoreRows<T>::kStride + column % kDimRun] =
+              panel[column * kPanel<T> + row];
+        }
+      }
+      return queries_ + first * ScoreRows<T>::kStride;
+    }
+    T* const queries = queries_ + first * padded<T>(call_.dim());
+    for (int column = 0; column < padded<T>(call_.dim()); ++column) {
+      // Each store overruns into the next column's place. The panel's padding is 0 times the scale,
+      // which may be NaN.
+      store(queries + column * rows,
+            column < call_.dim() ? load(panel + column * kPanel<T> + first) : Vec<T>{});
+    }
+    return queries;
   }
 
-  using Multiply = decltype(&RowProduct<T, T, 1>::multiply);
-
-  Multiply product_for(const BlockFormat& format) const {
-    Multiply found = nullptr;
-    format.with_element([&]<class Element>(Element) {
-      if constexpr ((sizeof(T) == 8) == (sizeof(Element) == 8)) {
-        with_rows([&](auto count) { found = RowProduct<T, Element, count.value>::multiply; });
-      }
-    });
-    return found;
+  // Later parts find the run in L1. Each asks for the next again, in case a request was dropped.
+  template <class Use>
+  INLINE void for_each_part(RunPrefetch& ahead, Use use) const {
+    for (int i = 0; i < part_count_ - 1; ++i) {
+      RunPrefetch copy = ahead;
+      use(parts_[i], copy);
+    }
+    use(parts_[part_count_ - 1], ahead);
   }
 
   // All its keys, since they lie across the lanes.
@@ -174,33 +193,26 @@ class Decoder {
     const int first_key = run.begin / kBlockKeys * kBlockKeys;
     for (int first = 0; first < call_.dim(); first += kDimRun) {
       const EvenRows keys = key_format_.rows(run.k, first, std::min(kDimRun, call_.dim() - first));
-      const RowSums<T> sums{scores_.at(0, first_key), ScoreRows<T>::kStride,
-                            first ? RowSums<T>::add : RowSums<T>::overwrite};
-      multiply_keys_(keys, queries_ + first / kDimRun * kQueryRun, sums, ahead);
+      for_each_part(ahead, [&](const Part& part, RunPrefetch& own) INLINE_LAMBDA {
+        const RowSums<T> sums{scores_.at(part.first, first_key), ScoreRows<T>::kStride,
+                              first ? RowSums<T>::add : RowSums<T>::overwrite};
+        part.of_keys.multiply(keys, part.queries + first / kDimRun * kQueryRun, sums, own);
+      });
     }
     if (is_quantised(key_format_.type())) scores_.scale_block(first_key, key_format_.scales(run.k));
   }
 
-  // Calls use(product, rows, index of the first) on `count` rows, padded to a multiple of `Unit`.
-  // They are read in place if they are whole vectors of a type that is worth code of its own.
-  template <template <class, class, int> class Product, int Unit, class Use>
-  INLINE void read(const Tensor& tensor, char* first, int count, Use use) {
-    const auto use_as = [&]<class Element>(Element, const EvenRows& rows, int index) {
-      with_rows([&](auto rows_of_q) { use(Product<T, Element, rows_of_q.value>(), rows, index); });
-    };
+  // Calls use(rows, index of the first, whether packed) on `count` rows, padded to a multiple of
+  // `unit`.
+  template <class Use>
+  INLINE void read(const Tensor& tensor, char* first, int count, int unit, Use use) {
     const int columns = static_cast<int>(tensor.shape[3]);
-    int done = 0;
-    if (tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0) {
-      with_element(tensor.type, [&]<class Element>(Element element) {
-        if constexpr (sizeof(T) == 8 ? sizeof(Element) == 8 : sizeof(Element) <= 4) {
-          done = count / Unit * Unit;
-          use_as(element, {first, tensor.strides[2], done, columns}, 0);
-        }
-      });
-    }
-    if (done < count) {
-      use_as(T(), pack(tensor, first + done * tensor.strides[2], count - done, Unit), done);
-    }
+    const bool in_place = Products::serve(tensor.type) &&
+                          tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0;
+    const int done = in_place ? count / unit * unit : 0;
+    if (done) use({first, tensor.strides[2], done, columns}, 0, false);
+    if (done < count)
+      use(pack(tensor, first + done * tensor.strides[2], count - done, unit), done, true);
   }
 
   NOINLINE EvenRows pack(const Tensor& tensor, char* first, int count, int unit) {
@@ -217,12 +229,13 @@ class Decoder {
   const Call& call_;
   int sum_stride_;
   BlockFormat key_format_, value_format_;
-  Multiply multiply_keys_ = nullptr, multiply_values_ = nullptr;
+  Part parts_[kMostRows / kLanes<T>];
+  int part_count_ = 0;
   BlockPlace place_{};
   KeyRun runs_[kKeyTile + 1];  // this tile's, then the first of the next
   int tile_runs_ = 0, known_runs_ = 0;
   ScoreRows<T> scores_;
-  Buffer<T> queries_;           // [column][row], or for blocks [run of columns][row][column]
+  Buffer<T> queries_;           // [part][column][row], or for blocks [run of columns][row][column]
   Buffer<T> spare_;             // for rows that cannot be read in place
   Buffer<T> sums_, tile_sums_;  // [row][column]
 };

@@ -36,7 +36,7 @@ class alignas(kCacheLine) ForwardWorker {
         if (in_pairs_) pairs_->take_queries(panel, block_[panel], queries_[panel]);
       }
     }
-    decoding_ = !in_pairs_ && place.rows <= Decoder<T>::kMostRows && decoder_.can_read() &&
+    decoding_ = !in_pairs_ && place.rows <= Decoder<T>::most_rows(call_) && decoder_.can_read() &&
                 !call_.weights_only;
     if (decoding_) decoder_.start(place, queries_[0]);
   }
@@ -45,6 +45,12 @@ class alignas(kCacheLine) ForwardWorker {
   Decoder<T>& decoder() { return decoder_; }
   PartialSums<T>& segment() { return segment_; }
   PartialSums<T>& total() { return total_; }
+
+  // The decoder sums the values in arrays of its own.
+  void begin_segment() { decoding_ ? segment_.clear_stats(block_) : segment_.clear(block_); }
+  void end_segment() {
+    if (decoding_) decoder_.end_segment(segment_.values(0));
+  }
 
   // `following` is the block that this thread takes next, if this tile is the last and that is
   // known.

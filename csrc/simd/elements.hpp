@@ -28,6 +28,14 @@ INLINE auto with_element(Type type, Action action) {
   return action(double());
 }
 
+// The same, for any type that a cache may hold.
+template <class Action>
+INLINE auto with_stored_element(Type type, Action action) {
+  if (type == Type::int8) return action(Int8());
+  if (type == Type::int4) return action(Int4());
+  return with_element(type, action);
+}
+
 template <class T>
 using Words = Vec<T, std::uint32_t>;
 template <class T>

@@ -44,19 +44,11 @@ class BlockFormat {
     return {block + row * stride_ + index - high * stride_, high};
   }
 
-  // Calls action(Element()) for the C++ type of the elements.
-  template <class Action>
-  INLINE void with_element(Action action) const {
-    if (type_ == Type::int8) return action(Int8());
-    if (type_ == Type::int4) return action(Int4());
-    attention::with_element(type_, action);
-  }
-
   // target[key * stride + column] for keys [begin, end) and perhaps their neighbours in the block,
   // padded with zeros to whole vectors, and without the scales.
   template <class T>
   NOINLINE void unpack(const char* block, int begin, int end, T* target, int stride) const {
-    with_element([&]<class Element>(Element) {
+    with_stored_element(type_, [&]<class Element>(Element) {
       if (!of_keys_) {
         for (int key = begin; key < end; ++key) {
           for (int column = 0; column < columns_; column += kLanes<T>) {

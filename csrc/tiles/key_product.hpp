@@ -7,6 +7,18 @@
 
 namespace attention {
 
+// Whether two vectors of keys fit in the registers beside the sums of so many rows.
+template <class T>
+constexpr bool two_vectors_fit(int rows) {
+  return rows <= kRegisters / 4 && 2 * (rows + kQuad<T>) < kRegisters;
+}
+
+// Failing that, two rows share each broadcast of q. An odd count is then slower than one row more.
+template <class T>
+constexpr bool goes_in_pairs(int rows) {
+  return kVectorBytes < kCacheLine && kQuad<T> == 4 && !two_vectors_fit<T>(rows);
+}
+
 template <class T, class Element, int Count>
 class KeyProduct {
  public:
@@ -71,10 +83,9 @@ class KeyProduct {
   static constexpr bool kInSquares = kVectorBytes == kCacheLine;
   // A sum takes a term only every four cycles, so few rows need two vectors of keys in flight.
   static constexpr int kVectors = Count <= kRegisters / 4 ? 2 : 1;
-  // They share each broadcast of q if their columns fit in the registers beside the sums.
-  static constexpr int kTogether = 2 * (Count + kQuad<T>) < kRegisters ? kVectors : 1;
-  // Failing that, two rows share it.
-  static constexpr bool kInPairs = !kInSquares && kTogether == 1 && kQuad<T> == 4 && Count % 2 == 0;
+  static constexpr int kTogether = two_vectors_fit<T>(Count) ? 2 : 1;  // share each broadcast of q
+  static constexpr bool kInPairs = goes_in_pairs<T>(Count);
+  static_assert(!kInPairs || Count % 2 == 0);
 
   // Quad q of quads[i] is from key q * kQuad + i.
   static INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {

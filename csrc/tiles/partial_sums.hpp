@@ -18,8 +18,12 @@ class PartialSums {
   T* row_sum(int panel) const { return row_max(panel) + kPanel<T>; }
 
   void clear(QueryBlock<T>& block) {
+    for (int panel = 0; panel < block.size(); ++panel) fill(values(panel), values_.each(), T(0));
+    clear_stats(block);
+  }
+
+  void clear_stats(QueryBlock<T>& block) {
     for (int panel = 0; panel < block.size(); ++panel) {
-      fill(values(panel), values_.each(), T(0));
       fill(row_max(panel), kPanel<T>, kNoScore<T>);
       fill(row_sum(panel), kPanel<T>, T(0));
     }

@@ -10,15 +10,16 @@ namespace attention {
 template <class T>
 class alignas(kCacheLine) ScoreRows {
  public:
-  static constexpr int kMostRows = kLanes<T>;
+  static constexpr int kMostRows = kPanel<T>;
   // Rows of q share it, so that one product serves both. The last keys' vectors may overrun.
   static constexpr int kStride = kDimRun + kCacheLine / sizeof(T);
   static_assert(kStride >= kKeyTile + 2 * kLanes<T>);
 
   ScoreRows() {}  // NOLINT: left uninitialised
 
-  void clear(int rows) {
-    for (int row = 0; row < rows; ++row) fill(at(row, 0), kKeyTile + 2 * kLanes<T>, T(0));
+  void clear(int first, int rows) {
+    for (int row = first; row < first + rows; ++row)
+      fill(at(row, 0), kKeyTile + 2 * kLanes<T>, T(0));
   }
 
   T* at(int row, int key) { return cells_ + row * kStride + key; }
@@ -41,35 +42,56 @@ class alignas(kCacheLine) ScoreRows {
   }
 
   NOINLINE void copy_to(Tile<T>& tile) {
-    for (int key = keys_.begin; key < keys_.end; key += kLanes<T>) {
-      Vec<T> square[kLanes<T>];
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(at(std::min(i, rows_ - 1), key));
+    for_each_square([&](Vec<T>(&square)[kLanes<T>], int row, int key) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = load(at(std::min(row + i, rows_ - 1), key));
+      }
       transpose<T>(square);
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) store(tile.at(key + i), square[i]);
-    }
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) store(tile.at(key + i, row), square[i]);
+    });
   }
 
   NOINLINE void copy_from(Tile<T>& tile) {
-    for (int key = keys_.begin; key < keys_.end; key += kLanes<T>) {
-      Vec<T> square[kLanes<T>];
-      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(tile.at(key + i));
+    for_each_square([&](Vec<T>(&square)[kLanes<T>], int row, int key) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) square[i] = load(tile.at(key + i, row));
       transpose<T>(square);
-      UNROLL for (int i = 0; i < kMostRows; ++i) store(at(i, key), square[i]);
-    }
+      UNROLL for (int i = 0; i < kLanes<T>; ++i) store(at(row + i, key), square[i]);
+    });
   }
 
   // ScoreTile::update_softmax, bit for bit. `ahead` keeps the memory busy meanwhile.
-  NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale, const RunPrefetch& given) {
+  void update_softmax(T* row_max, T* row_sum, T* rescale, const RunPrefetch& ahead) {
+    for (int row = 0; row < rows_; row += kLanes<T>)
+      update_vector_of_rows(row, row_max + row, row_sum + row, rescale + row, ahead);
+  }
+
+ private:
+  static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
+
+  template <class Move>
+  INLINE void for_each_square(Move move) {
+    for (int row = 0; row < rows_; row += kLanes<T>) {
+      for (int key = keys_.begin; key < keys_.end; key += kLanes<T>) {
+        Vec<T> square[kLanes<T>];
+        move(square, row, key);
+      }
+    }
+  }
+
+  NOINLINE void update_vector_of_rows(int first, T* row_max, T* row_sum, T* rescale,
+                                      const RunPrefetch& given) {
     RunPrefetch ahead = given;
+    const int rows = std::min(rows_ - first, kLanes<T>);
     const int begin = keys_.begin / kKeysAtOnce * kKeysAtOnce;
     const int end = static_cast<int>(ceil_div(keys_.end, kKeysAtOnce)) * kKeysAtOnce;
     Vec<T> maxima[kLanes<T>];
     // Opaque, or this becomes a string instruction, which is slow to start.
     UNROLL for (int i = 0; i < kLanes<T>; ++i) * opaque(maxima + i) = Vec<T>{};
-    for (int row = 0; row < rows_; ++row) {
-      std::fill(at(row, begin), at(row, keys_.begin), -kInfinity<T>);
-      std::fill(at(row, keys_.end), at(row, end), -kInfinity<T>);
-      maxima[row] = column_max<kLanes<T>>(at(row, begin), at(row, end), splat(row_max[row]));
+    for (int row = 0; row < rows; ++row) {
+      T* const cells = at(first + row, 0);
+      std::fill(cells + begin, cells + keys_.begin, -kInfinity<T>);
+      std::fill(cells + keys_.end, cells + end, -kInfinity<T>);
+      maxima[row] = column_max<kLanes<T>>(cells + begin, cells + end, splat(row_max[row]));
     }
     transpose<T>(maxima);
     Vec<T> new_max = maxima[0];
@@ -77,11 +99,13 @@ class alignas(kCacheLine) ScoreRows {
     store(rescale, exp<T>(load(row_max) - new_max));
     store(row_max, new_max);
 
-    T batch_sums[kMostRows][kKeyTile / kBatch];
-    for (int row = 0; row < rows_; ++row)
-      exp_in_batches(at(row, begin), at(row, end), row_max[row], batch_sums[row], ahead);
+    T batch_sums[kLanes<T>][kKeyTile / kBatch];
+    for (int row = 0; row < rows; ++row) {
+      T* const cells = at(first + row, 0);
+      exp_in_batches(cells + begin, cells + end, row_max[row], batch_sums[row], ahead);
+    }
     T sums[kLanes<T>] = {};
-    for (int row = 0; row < rows_; ++row) {  // apart from the loop above, so that the rows overlap
+    for (int row = 0; row < rows; ++row) {  // apart from the loop above, so that the rows overlap
       T sum = 0;
       for (int i = 0; i < (end - begin) / kBatch; i += kLanes<T>) {
         UNROLL for (int j = 0; j < kLanes<T>; ++j) sum += batch_sums[row][i + j];
@@ -90,9 +114,6 @@ class alignas(kCacheLine) ScoreRows {
     }
     store(row_sum, fma(load(row_sum), load(rescale), load(sums)));
   }
-
- private:
-  static constexpr int kKeysAtOnce = kBatch * kLanes<T>;
 
   // `pair_sums` keeps within four lanes, which leaves the batches' sums transposed.
   static constexpr unsigned lane_of_batch(int batch) {

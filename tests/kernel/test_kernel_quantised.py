@@ -46,7 +46,7 @@ def test_any_chunks_give_the_bits_of_the_whole_prompt(
 
 @pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("dims", [(1, 7), (64, 64), (80, 96), (272, 33)])
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("queries", [1, 9, 40])
 def test_attend_is_attention_on_what_read_returns(dtype, dims, queries):
     q, k, v = random_inputs(0, queries, 200, *dims, batch=2, group=2)
     options = {"mask": causal(valid=np.arange(200) % 7 != 0), "bias": np.linspace(0, 1, 200)}
@@ -69,7 +69,7 @@ def test_rows_of_any_size_and_with_large_channels_keep_their_accuracy(dtype, err
 
 
 @pytest.mark.parametrize("dtype", INTEGERS[:3])
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("queries", [1, 9, 40])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_hidden_nan_never_leaks_and_a_visible_one_shows(dtype, queries, poison):
     q, k, v = random_inputs(0, queries, 200, 32)
