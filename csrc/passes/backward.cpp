@@ -88,7 +88,7 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
       bias && (bias.shape[0] < call.q.shape[0] || bias.shape[1] < call.q.shape[1]);
   Turns turns(one_line ? 1 : heads, one_line ? blocks.size() : blocks_each);
   const Index together = one_line ? 1 : team.threads();
-  team.run(blocks.size(), [&](int thread, Index task) {
+  team.run(blocks.size(), [&](int thread, Index task, Claim& claim) {
     const Task found = find_task(task, heads, blocks_each, together);
     const Index head = found.head, block = found.block;
     const Index line = one_line ? 0 : head, rank = one_line ? task : block;
@@ -99,7 +99,13 @@ void backward_as(const Call& call, const Gradients& gradients, Team& team) {
           return !team.should_stop(thread) &&
                  team.wait_until(thread, [&] { return turns.may_add(line, rank, tile); });
         },
-        [&](Index tile) { turns.pass(line, rank, tile); });
+        [&](Index tile) { turns.pass(line, rank, tile); },
+        [&]() -> const BlockPlace* {
+          const Index next = claim.peek_if_early(task);
+          if (next < 0) return nullptr;
+          const Task found = find_task(next, heads, blocks_each, together);
+          return &blocks[found.head * blocks_each + found.block];
+        });
   });
 }
 

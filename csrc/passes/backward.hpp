@@ -33,12 +33,13 @@ class alignas(kCacheLine) BackwardWorker {
         stats_(block_.capacity()),
         tile_(call),
         weights_(call),
-        prefetch_(call, 2 * kKeyTile) {}
+        prefetch_(call, 4 * (kKeyTile + most_rows)) {}
 
   // `take_turn(tile)` returns once this block may add to that tile, or false to give up.
   // `pass(tile)` is told that the block has done with all earlier tiles.
-  template <class TakeTurn, class Pass>
-  void run(const BlockPlace& place, TakeTurn take_turn, Pass pass) {
+  // `following()` gives the block that this thread takes next, if that is known.
+  template <class TakeTurn, class Pass, class Following>
+  void run(const BlockPlace& place, TakeTurn take_turn, Pass pass, Following following) {
     const T scale = static_cast<T>(call_.scale);
     block_.move_to(place);
     for (int panel = 0; panel < block_.size(); ++panel) prepare(panel);
@@ -47,7 +48,7 @@ class alignas(kCacheLine) BackwardWorker {
       if (keys.tile == kNoTile) break;
       next = block_.next_keys(keys.tile + 1);
       tile_.move_to(place, keys);
-      line_up(keys, next);
+      line_up(keys, next, next.tile == kNoTile ? following() : nullptr);
       differentiate_tile(keys);
       if (!take_turn(keys.tile)) return;
       add_rows(grad_k_, key_stride_, keys, gradients_.k, scale);
@@ -57,7 +58,7 @@ class alignas(kCacheLine) BackwardWorker {
     for (int panel = 0; panel < block_.size(); ++panel) {
       unpack_transposed<kPanel<T>>(grad_q_[panel],
                                    PanelRows<T>(block_[panel], gradients_.q).whole(),
-                                   [&](Vec<T> sums, int) INLINE_LAMBDA { return sums * scale; });
+                                   [=](Vec<T> sums, int) INLINE_LAMBDA { return sums * scale; });
     }
   }
 
@@ -131,17 +132,27 @@ class alignas(kCacheLine) BackwardWorker {
     }
   }
 
-  // The sums that this tile adds to, and the next tile.
-  void line_up(TileKeys keys, TileKeys next) {
+  // The sums that this tile adds to, and the next tile or, after the last, the next block's start.
+  void line_up(TileKeys keys, TileKeys next, const BlockPlace* following) {
     const BlockPlace& place = block_.place();
     prefetch_.clear();
+    line_up_sums(place, keys);
+    tile_.line_up(prefetch_, place, next);
+    if (following && !call_.weights_only) {
+      line_up_rows(prefetch_, call_, place, gradients_.q);
+      for (const Tensor* rows : {&call_.q, &gradients_.out, &call_.out})
+        line_up_rows(prefetch_, call_, *following, *rows);
+      tile_.line_up(prefetch_, *following, likely_first_keys(call_, *following));
+    }
+    const int columns = 3 * call_.dim() + 2 * call_.value_dim();  // of the five products
+    prefetch_.spread_over(block_.vectors_in(keys.tile) * columns / kWorkPerPrefetch);
+  }
+
+  void line_up_sums(const BlockPlace& place, TileKeys keys) {
     for (const Tensor* total : {&gradients_.k, &gradients_.v}) {
       prefetch_.line_up(total->at(place.sequence, place.kv_head, keys.first_key() + keys.begin),
                         keys.count(), *total);
     }
-    tile_.line_up(prefetch_, place, next);
-    const int columns = 3 * call_.dim() + 2 * call_.value_dim();  // of the five products
-    prefetch_.spread_over(block_.vectors_in(keys.tile) * columns / kWorkPerPrefetch);
   }
 
   void differentiate_tile(TileKeys all) {

@@ -22,16 +22,22 @@ class Blocks {
     const double rows = static_cast<double>(call.q.shape[0] * call.q.shape[1] * call.q.shape[2]);
     const double lanes = static_cast<double>(call.sequences() * call.kv_heads() * kLanes<T>);
     const double work = std::max(rows, lanes) * static_cast<double>(call.source.keys * dims);
-    team.limit_threads(static_cast<Index>(std::min(work / kWorkPerThread, 1e6)));
+    const Index shares = static_cast<Index>(std::min(work / kWorkPerThread, 1e9));
+    team.limit_threads(shares);
 
     Index size = std::min<Index>(kBlockBytes / (dims * sizeof(T)), kMostBlockRows);
     size = std::min(size, static_cast<Index>(rows) / least);
-    return Blocks(call, std::max<Index>(size / kPanel<T>, least_panels) * kPanel<T>);
+    return Blocks(call, std::max<Index>(size / kPanel<T>, least_panels) * kPanel<T>, shares);
   }
 
   Index size() const { return static_cast<Index>(places_.size()); }
   const BlockPlace& operator[](Index block) const { return places_[block]; }
   int most_rows() const { return most_rows_; }
+
+  // Taking a task costs a miss in the cache. So a small call has few, as many for each thread.
+  Index most_tasks(int threads) const {
+    return std::max<Index>(shares_ / 2 / threads, 1) * threads;
+  }
 
   // The last head's longest block would start too late for the others to balance it. So the last
   // blocks, a few for each thread, go in order of their length.
@@ -43,7 +49,8 @@ class Blocks {
   }
 
  private:
-  Blocks(const Call& call, Index size) {
+  Blocks(const Call& call, Index size, Index shares) : shares_(shares) {
+    places_.reserve(call.sequences() * call.kv_heads());
     for (Index sequence = 0; sequence < call.sequences(); ++sequence) {
       const Index rows = call.queries(sequence) * call.group();
       for (Index kv_head = 0; kv_head < call.kv_heads(); ++kv_head) {
@@ -57,6 +64,7 @@ class Blocks {
   }
 
   std::vector<BlockPlace> places_;
+  Index shares_;  // how many threads the work could repay
   int most_rows_ = 0;
 };
 
@@ -64,6 +72,7 @@ class Blocks {
 template <class Worker, class... Arguments>
 auto make_several(int count, const Arguments&... arguments) {
   std::vector<std::unique_ptr<Worker>> workers;
+  workers.reserve(count);
   for (int i = 0; i < count; ++i) workers.push_back(std::make_unique<Worker>(arguments...));
   return workers;
 }

@@ -14,6 +14,7 @@
 
 #include "call.hpp"
 #include "passes/threads.hpp"
+#include "simd/vectors.hpp"
 
 namespace attention {
 
@@ -55,14 +56,25 @@ class FloatMode {
 // A thread's next task. Looking at it early makes it this thread's.
 class Claim {
  public:
-  explicit Claim(std::atomic<Index>& counter) : counter_(counter) {}
+  Claim(std::atomic<Index>& counter, Index tasks, int threads)
+      : counter_(counter), tasks_(tasks), threads_(threads) {}
 
-  Index peek() { return task_ < 0 ? task_ = counter_++ : task_; }
-  Index take() { return peek(), std::exchange(task_, -1); }
+  // These give -1 for none. The last tasks are not shown, so that they go to whoever is free.
+  Index peek_if_early(Index current) { return current + 2 * threads_ < tasks_ ? peek() : -1; }
+  Index take() {
+    const Index task = peek();
+    task_ = -1;
+    return task;
+  }
 
  private:
+  Index peek() {
+    if (task_ < 0) task_ = counter_++;
+    return task_ < tasks_ ? task_ : -1;
+  }
+
   std::atomic<Index>& counter_;
-  Index task_ = -1;
+  Index tasks_, threads_, task_ = -1;
 };
 
 // Thread 0 is the caller's, and the only one that looks for Ctrl-C.
@@ -76,23 +88,27 @@ class Team {
     threads_ = static_cast<int>(std::max<Index>(1, std::min<Index>(most, threads_)));
   }
 
-  // Calls work(thread, task) for every task. Tasks start in order, so one may wait for an earlier,
-  // unless `work` also takes the thread's Claim.
+  // Calls work(thread, task) for every task. It may also take the thread's Claim. Each thread's
+  // tasks ascend, so the first unfinished one is always under way, and a later one may wait for it.
   template <class Work>
   void run(Index tasks, Work work) {
-    std::atomic<Index> next{0}, finished{0};
+    struct alignas(kCacheLine) {  // apart from what the threads only read
+      std::atomic<Index> next{0}, finished{0};
+    } counts;
     auto serve = [&](int thread) {
       FloatMode mode;
       if (thread == 0) caller_mode_ = &mode;
-      for (Claim claim(next); !should_stop(thread) && claim.peek() < tasks; ++finished) {
-        const Index task = claim.take();
+      Index done = 0;
+      Claim claim(counts.next, tasks, threads_);
+      for (Index task; !should_stop(thread) && (task = claim.take()) >= 0; ++done) {
         if constexpr (std::is_invocable_v<Work, int, Index>) {
           work(thread, task);
         } else {
           work(thread, task, claim);
         }
       }
-      if (thread == 0) wait_until(0, [&] { return finished == tasks; });
+      counts.finished += done;
+      if (thread == 0) wait_until(0, [&] { return counts.finished == tasks; });
     };
     if (threads_ == 1) return serve(0);
     if (openmp_) return openmp_.run(threads_, std::ref(serve));

@@ -100,9 +100,11 @@ NOINLINE void pack_transposed(const Rows& rows, T* target, T factor = 1) {
 // Writes finish(source[column... * Stride + row], row) to rows that are contiguous and of q's type.
 template <int Stride, class T, class Finish>
 NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish) {
-  const auto unpack = [&]<class Element>(Element) {
+  // Everything is copied, or each store would have the compiler load it again.
+  const auto unpack = [=]<class Element>(Element) INLINE_LAMBDA {
     for (int first = 0; first < rows.count; first += kLanes<T>) {
       const int count = std::min(rows.count - first, kLanes<T>);
+      char* const* const targets = rows.starts + first;
       for (int column = 0; column < rows.columns; column += kLanes<T>) {
         Vec<T> square[kLanes<T>];
         UNROLL for (int i = 0; i < kLanes<T>; ++i) {
@@ -116,7 +118,7 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
         const Index offset = (rows.first_column + column) * sizeof(Element);
         if (column + kLanes<T> <= rows.columns) {
           UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-            if (i < count) write(rows.starts[first + i] + offset, i);
+            if (i < count) write(targets[i] + offset, i);
           }
           continue;
         }
@@ -125,8 +127,7 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
           if (i < count) write(edge[i], i);
         }
         const std::size_t bytes = std::min(rows.columns - column, kLanes<T>) * sizeof(Element);
-        for (int i = 0; i < count; ++i)
-          std::memcpy(rows.starts[first + i] + offset, edge[i], bytes);
+        for (int i = 0; i < count; ++i) std::memcpy(targets[i] + offset, edge[i], bytes);
       }
     }
   };
