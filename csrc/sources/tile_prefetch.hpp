@@ -11,11 +11,11 @@ class TilePrefetch {
  public:
   // What a product's inner loop carries, in registers.
   struct Cursor {
-    const char* const* pieces;
+    const Index* pieces;
     Index place, pace;  // in fixed point
 
     INLINE void step() {
-      const char* piece = pieces[place >> kPoint];
+      const char* piece = reinterpret_cast<const char*>(pieces[place >> kPoint]);
       UNROLL for (int at = 0; at < kPiece; at += kCacheLine) __builtin_prefetch(piece + at);
       place += pace;
     }
@@ -24,19 +24,24 @@ class TilePrefetch {
   // With room for a tile of K and V, and as many more rows of their length.
   TilePrefetch(const Call& call, int more_rows)
       : room_(std::max(call.dim(), call.value_dim()) * size_of(call.q.type) / kPiece + 1),
-        pieces_((room_ *= std::min<Index>(2 * kKeyTile, 2 * call.source.keys) + more_rows) + 1) {
+        pieces_((room_ *= std::min<Index>(2 * kKeyTile, 2 * call.source.keys) + more_rows) +
+                kLanes<Index>) {
     clear();
   }
 
   void clear() {
     count_ = place_ = pace_ = 0;
-    pieces_[0] = reinterpret_cast<const char*>(this);
+    pieces_[0] = reinterpret_cast<std::intptr_t>(this);
   }
 
   void line_up(const char* first, Index bytes) {
     const Index count = std::min(ceil_div(bytes, kPiece), room_ - count_);
-    const char** const pieces = pieces_ + count_;
-    for (Index i = 0; i < count; ++i) pieces[i] = first + i * kPiece;
+    Index* const pieces = pieces_ + count_;
+    Vec<Index> some;
+    UNROLL for (int i = 0; i < kLanes<Index>; ++i) some[i] = i * kPiece;
+    some += reinterpret_cast<std::intptr_t>(first);
+    for (Index i = 0; i < count; i += kLanes<Index>, some += kLanes<Index> * kPiece)
+      store(pieces + i, some);
     count_ += count;
   }
 
@@ -72,7 +77,7 @@ class TilePrefetch {
   static constexpr int kPiece = 2 * kCacheLine, kPoint = 16;
 
   Index room_;
-  Buffer<const char*> pieces_;
+  Buffer<Index> pieces_;  // addresses, written a vector at a time
   Index count_, place_, pace_;
 };
 

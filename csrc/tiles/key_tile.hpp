@@ -36,11 +36,16 @@ class TileRows {
   // `blocks[key]` is given for the first of `keys` in each block.
   void move_to(const BlockFormat& format, char* const* blocks, TileKeys keys) {
     keys_ = keys;
-    stride_ = packed_stride<T>(format.dim());
-    first_ = packed_ + keys.begin * stride_;
     columns_ = padded<T>(format.dim());
     finite_.reset();
     scaled_ = is_quantised(format.type());
+    if (is_plain(format, blocks, keys)) {
+      stride_ = columns_;
+      first_ = reinterpret_cast<const T*>(blocks[keys.begin]) + keys.begin % kBlockKeys * stride_;
+      return;
+    }
+    stride_ = packed_stride<T>(format.dim());
+    first_ = packed_ + keys.begin * stride_;
     for (int key = keys.begin; key < keys.end; key += kBlockKeys - key % kBlockKeys) {
       const int first = key / kBlockKeys * kBlockKeys, end = std::min(keys.end - first, kBlockKeys);
       format.unpack(blocks[key], key - first, end, packed_ + first * stride_, stride_);
@@ -71,10 +76,24 @@ class TileRows {
 
   // Whole vectors of T, one straight after another.
   static bool is_plain(const Rows& rows) {
-    return size_of(rows.tensor.type) == sizeof(T) && rows.vector_columns<T>() == rows.columns &&
-           rows.tensor.strides[2] == rows.columns * rows.stride() &&
-           rows.columns * sizeof(T) <= kLongestInPlace &&
-           reinterpret_cast<std::uintptr_t>(rows.starts[0]) % sizeof(T) == 0;
+    return rows.stride() == sizeof(T) && rows.tensor.strides[2] == rows.columns * rows.stride() &&
+           can_stay(rows.tensor.type, rows.columns, rows.starts[0]);
+  }
+
+  static bool is_plain(const BlockFormat& format, char* const* blocks, TileKeys keys) {
+    if (format.of_keys() || !can_stay(format.type(), format.dim(), blocks[keys.begin]))
+      return false;
+    for (int key = keys.begin, next; (next = (key / kBlockKeys + 1) * kBlockKeys) < keys.end;
+         key = next) {
+      if (blocks[next] != blocks[key] + format.bytes()) return false;
+    }
+    return true;
+  }
+
+  static bool can_stay(Type type, int columns, const char* first) {
+    return size_of(type) == sizeof(T) && columns % kLanes<T> == 0 &&
+           columns * sizeof(T) <= kLongestInPlace &&
+           reinterpret_cast<std::uintptr_t>(first) % sizeof(T) == 0;
   }
 
   const T* row(int key) const { return first_ + (key - keys_.begin) * stride_; }
