@@ -51,29 +51,22 @@ class Forward {
     const auto crews =
         make_several<Crew<T>>(team_.threads(), call_, expiry_, blocks_.most_rows(), crew_);
     if (!tasks_.empty()) return run_segments(crews);
-    team_.run(whole_tasks(), [&](int thread, Index task, Claim& claim) {
-      for (Index index = first_block(task), end = first_block(task + 1); index < end;
-           index += crew_) {
-        const auto following = [&]() -> const BlockPlace* {
-          if (index + crew_ < end) return &blocks_[index + crew_];
-          const Index next = claim.peek_if_early(task);
-          return next < 0 ? nullptr : &blocks_[first_block(next)];
-        };
-        crews[thread]->start(&blocks_[index]);
-        crews[thread]->attend_all([&] { return team_.should_stop(thread); }, following);
-      }
+    team_.run(blocks_.size() / crew_, [&](int thread, Index task, Claim& claim) {
+      const auto following = [&]() -> const BlockPlace* {
+        const Index next = claim.peek_if_early(task);
+        return next < 0 ? nullptr : &blocks_[next];
+      };
+      crews[thread]->start(&blocks_[task * crew_]);
+      crews[thread]->attend_all([&] { return team_.should_stop(thread); }, following);
     });
   }
 
   std::vector<Index> task_sizes() const {
     QueryBlock<T> block(call_, expiry_, blocks_.most_rows());
     std::vector<Index> sizes;
-    for (Index task = 0; tasks_.empty() && task < whole_tasks(); ++task) {
-      sizes.push_back(0);
-      for (Index index = first_block(task); index < first_block(task + 1); index += crew_) {
-        block.move_to(blocks_[index]);
-        sizes.back() += work_in(block, block.next_keys(0));
-      }
+    for (Index index = 0; tasks_.empty() && index < blocks_.size(); index += crew_) {
+      block.move_to(blocks_[index]);
+      sizes.push_back(work_in(block, block.next_keys(0)));
     }
     for (const SegmentTask& task : tasks_) {
       block.move_to(blocks_[task.block]);
@@ -84,13 +77,6 @@ class Forward {
   }
 
  private:
-  Index whole_tasks() const {
-    return std::min(blocks_.size() / crew_, blocks_.most_tasks(team_.threads()));
-  }
-  Index first_block(Index task) const {
-    return task * (blocks_.size() / crew_) / whole_tasks() * crew_;
-  }
-
   int panels() const { return static_cast<int>(ceil_div(blocks_.most_rows(), kPanel<T>)); }
   // A task starts with nothing prefetched, which tells only where rows are few.
   Index most_segments() const { return panels() <= 2 && crew_ == 1 ? 4 : 1; }

@@ -22,22 +22,16 @@ class Blocks {
     const double rows = static_cast<double>(call.q.shape[0] * call.q.shape[1] * call.q.shape[2]);
     const double lanes = static_cast<double>(call.sequences() * call.kv_heads() * kLanes<T>);
     const double work = std::max(rows, lanes) * static_cast<double>(call.source.keys * dims);
-    const Index shares = static_cast<Index>(std::min(work / kWorkPerThread, 1e9));
-    team.limit_threads(shares);
+    team.limit_threads(static_cast<Index>(std::min(work / kWorkPerThread, 1e6)));
 
     Index size = std::min<Index>(kBlockBytes / (dims * sizeof(T)), kMostBlockRows);
     size = std::min(size, static_cast<Index>(rows) / least);
-    return Blocks(call, std::max<Index>(size / kPanel<T>, least_panels) * kPanel<T>, shares);
+    return Blocks(call, std::max<Index>(size / kPanel<T>, least_panels) * kPanel<T>);
   }
 
   Index size() const { return static_cast<Index>(places_.size()); }
   const BlockPlace& operator[](Index block) const { return places_[block]; }
   int most_rows() const { return most_rows_; }
-
-  // Taking a task costs a miss in the cache. So a small call has few, as many for each thread.
-  Index most_tasks(int threads) const {
-    return std::max<Index>(shares_ / 2 / threads, 1) * threads;
-  }
 
   // The last head's longest block would start too late for the others to balance it. So the last
   // blocks, a few for each thread, go in order of their length.
@@ -49,7 +43,7 @@ class Blocks {
   }
 
  private:
-  Blocks(const Call& call, Index size, Index shares) : shares_(shares) {
+  Blocks(const Call& call, Index size) {
     places_.reserve(call.sequences() * call.kv_heads());
     for (Index sequence = 0; sequence < call.sequences(); ++sequence) {
       const Index rows = call.queries(sequence) * call.group();
@@ -64,7 +58,6 @@ class Blocks {
   }
 
   std::vector<BlockPlace> places_;
-  Index shares_;  // how many threads the work could repay
   int most_rows_ = 0;
 };
 

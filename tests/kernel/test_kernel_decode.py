@@ -124,12 +124,3 @@ def test_token_major_heads_that_decode_together_change_no_bit(heads, dim, querie
     expected = attention(q, k, v, **options)
     set_num_threads(threads)
     assert_same_bits(attention(q, *map(LAYOUTS["token-major"], (k, v)), **options), expected)
-
-
-@pytest.mark.parametrize("layout", ["token-major", "unaligned"])
-@pytest.mark.parametrize("threads", [2, 3, 7])
-def test_short_sequences_that_share_a_task_change_no_bit(layout, threads):
-    q, k, v = random_inputs(0, 1, 90, 32, batch=37, heads=5)
-    alone = np.stack([attention(*row) for row in zip(q, k, v, strict=True)])
-    set_num_threads(threads)
-    assert_same_bits(attention(q, *map(LAYOUTS[layout], (k, v))), alone)
