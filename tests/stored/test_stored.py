@@ -7,13 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import write_e585042 as second
 from support import assert_same_bits, needs, python_output
 from write_ba1b857 import CACHES, inputs, masks
 from write_version_1 import caches
 
 import causal_attention as ca
+from causal_attention import _masks
+from causal_attention._call import Options
+from causal_attention._frameworks.torch.operands import NAMES
 
 FIRST_RELEASE = Path(__file__).with_name("ba1b857")
+SECOND_RELEASE = Path(__file__).with_name("e585042")
 
 
 @pytest.fixture(params=["as stored", "pickled again", "copied"])
@@ -76,3 +81,65 @@ def test_saved_caches_of_format_1():
         for ours, exact in zip(found, given, strict=True):
             np.testing.assert_allclose(ours, exact[:, :, -tokens:], atol=0.35)
     assert_same_bits(plain.read(), anew["plain"].read())
+
+
+@pytest.fixture
+def of_second_release():
+    return pickle.loads((SECOND_RELEASE / "objects.pickle").read_bytes())
+
+
+def test_pickled_masks_of_any_pattern(of_second_release):
+    for name, mask in second.masks().items():
+        assert (of_second_release["masks"][name].to_dense(6, 6) == mask.to_dense(6, 6)).all()
+
+
+@pytest.mark.parametrize("name", second.CACHES)
+def test_caches_of_each_type_hold_the_same_values_and_decode_on(of_second_release, name):
+    step = second.tokens_for(name)[..., -1:, :]
+    held = of_second_release["held"][name]
+    mask = ca.causal(window=5, keep_first=2) if name == "window" else None
+    saved = ca.KVCache.load(SECOND_RELEASE / f"{name}.safetensors")
+    for cache in (of_second_release["caches"][name], saved):
+        assert_same_bits(cache.read(), held)
+        found = cache.attend(*step)
+        assert len(cache) == second.tokens_for(name).shape[-2]
+        np.testing.assert_allclose(
+            found, ca.attention(step[0], *cache.read(), mask=mask), atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("dtype", second.POOLS)
+def test_pickled_pools_of_each_type_decode_on(of_second_release, dtype):
+    step = second.tokens_for(dtype)[:, 0][:, :, [40, 35]]
+    found = of_second_release["pools"][dtype].attend(*step, [0, 1])
+    np.testing.assert_allclose(found, of_second_release["next"][dtype], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", pytest.param("model.pickle", marks=needs("transformers", "5.27"))]
+)
+def test_a_models_cache_holds_the_same_values(of_second_release, name):
+    path = SECOND_RELEASE / name
+    is_pickle = path.suffix == ".pickle"  # it holds transformers' own config too
+    cache = pickle.loads(path.read_bytes()) if is_pickle else ca.transformers.Cache.load(path)
+    for found, held in zip(cache.read(), of_second_release["held"]["model"], strict=True):
+        assert_same_bits(found, held)
+
+
+@needs("torch", "2.13")
+def test_an_exported_program_with_every_operand():
+    program = torch.export.load(SECOND_RELEASE / "layer.pt2").module()
+    arguments = second.layer_arguments()
+    for found, expected in zip(program(*arguments), second.Layer()(*arguments), strict=True):
+        assert torch.equal(found, expected)
+
+
+def test_operands_keep_their_places_and_new_ones_have_defaults():
+    released = """q k v sinks alibi bias seed offset prefix documents valid expiry start stop
+        positions window keep_first chunk scale softcap dropout weights_only query_edges key_edges
+        tiles bits dense other_integers other_bytes traced_scale ahead aligned key_count head_count
+        precision"""
+    assert list(NAMES[:35]) == released.split()
+    declared = torch.ops.causal_attention.forward.default._schema.arguments
+    assert all(operand.has_default_value() for operand in declared[22:])
+    assert {*Options._fields, *_masks.ARRAYS, *_masks.SIZES} - set(NAMES) == {"mask"}

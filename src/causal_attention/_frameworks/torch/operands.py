@@ -1,5 +1,6 @@
 """Operators take only tensors and numbers, so a plan crosses as a flat list of those."""
 
+import ast
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,47 +10,22 @@ from torch import Tensor
 
 from ... import _masks
 from ..._arrays import check_finite, is_integer
-from ..._call import ARRAY_OPTIONS, NUMBER_OPTIONS, Options, Plan, Source
+from ..._call import Options, Plan, Source
 
-_KINDS = {
-    **dict.fromkeys(("q", "k", "v"), "Tensor"),
-    **dict.fromkeys((*ARRAY_OPTIONS, "seed", *_masks.ARRAYS, "traced_scale"), "Tensor?"),
-    **dict.fromkeys(_masks.SIZES, "SymInt"),
-    **dict.fromkeys(NUMBER_OPTIONS, "float"),
-    "scale": "float?",
-    "weights_only": "bool",
-}
-# Saved programs hold these, in this order. Any other operand follows them, and has a default.
-_FIRST = [
-    "q",
-    "k",
-    "v",
-    "sinks",
-    "alibi",
-    "bias",
-    "seed",
-    "offset",
-    "prefix",
-    "documents",
-    "valid",
-    "expiry",
-    "start",
-    "stop",
-    "positions",
-    "window",
-    "keep_first",
-    "chunk",
-    "scale",
-    "softcap",
-    "dropout",
-    "weights_only",
-]
-_DEFAULTS = {x: None if kind[-1] == "?" else 0 for x, kind in _KINDS.items() if x not in _FIRST}
-NAMES = (*_FIRST, *_DEFAULTS)
-SCHEMA = ", ".join(
-    f"{_KINDS[name]} {name}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
-    for name in NAMES
+# Saved programs hold the operands by position. A new one goes last, and has a default.
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? alibi, Tensor? bias, Tensor? seed, "
+    "Tensor? offset, Tensor? prefix, Tensor? documents, Tensor? valid, Tensor? expiry, "
+    "Tensor? start, Tensor? stop, Tensor? positions, SymInt window, SymInt keep_first, "
+    "SymInt chunk, float? scale, float softcap, float dropout, bool weights_only, "
+    "Tensor? query_edges=None, Tensor? key_edges=None, Tensor? tiles=None, Tensor? bits=None, "
+    "Tensor? dense=None, Tensor? other_integers=None, Tensor? other_bytes=None, "
+    "Tensor? traced_scale=None, SymInt ahead=0, SymInt aligned=0, SymInt key_count=0, "
+    "SymInt head_count=0, float precision=0"
 )
+_DECLARED = [operand.split()[1].partition("=") for operand in SCHEMA.split(", ")]
+NAMES = tuple(name for name, _, _ in _DECLARED)
+_DEFAULTS = {name: ast.literal_eval(default) for name, _, default in _DECLARED if default}
 _INTEGER_ARRAYS = ("seed", *_masks.ARRAYS)
 
 
