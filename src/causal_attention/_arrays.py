@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from ._versions import check_floor
+from ._versions import check_floor, is_supported
 
 check_floor("numpy")
 
@@ -43,12 +43,14 @@ def holds_integers(array: Array) -> bool:
 
 
 def torch_is_watched() -> bool:
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return False
     try:
         from ._torch_internals import is_watched
-    except ImportError:  # a PyTorch below the floor must not stop a call on other arrays
-        return False
+    except ImportError:
+        if is_supported("torch"):
+            raise
+        return False  # a PyTorch below the floor must not stop a call on other arrays
 
     return is_watched()
 
