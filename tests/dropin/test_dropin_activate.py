@@ -133,6 +133,26 @@ def test_what_pytorch_does_not_fuse_has_two_derivatives(shapes):
     assert_served(call, 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", [None, "causal", "booleans", "floats"])
+@pytest.mark.parametrize(
+    "shapes", [[SHAPE] * 3, [SHAPE[1:]] * 3, [(2, 4, 5, 8), (2, 2, 9, 8), (2, 2, 9, 4)]]
+)
+def test_dropout_drops_what_pytorch_does_with_gradients_on_or_off(shapes, kind, dtype):
+    inputs, scores = leaves(*shapes, dtype=dtype), torch.randn(shapes[0][-2], 9, dtype=dtype)
+    scores[0] = -torch.inf
+    mask = {"booleans": scores > 0, "floats": scores}.get(kind)
+
+    def call():
+        torch.manual_seed(1)
+        out = sdpa(*inputs, mask, 0.3, kind == "causal", enable_gqa=True)
+        return with_gradients(out, inputs) if out.requires_grad else out, torch.get_rng_state()
+
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_served(call, 1)
+
+
 def test_dropout_is_served_with_both_derivatives():
     def call(*inputs):
         torch.manual_seed(3)
@@ -227,6 +247,22 @@ def test_transformer_modules(masks, training, batch_first):
     assert_served(call, 4 if training else 2)
 
 
+@pytest.mark.parametrize("is_worth_it", [False, True])
+@pytest.mark.parametrize("name", ["src_mask", "src_key_padding_mask"])
+def test_a_layers_float_mask_is_added_with_gradients_on_or_off(name, is_worth_it, monkeypatch):
+    monkeypatch.setattr(layer, "is_worth_it", lambda *_: is_worth_it)
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    x, mask = torch.randn(3, 9, 16), torch.randn(9 if name == "src_mask" else 3, 9)
+    mask[:, 4] = -torch.inf
+    expected = block(x, **{name: mask})
+    with compat.activate() as activation, torch.no_grad():
+        assert_close(block(x, **{name: mask}), expected)
+        mask[0, 0] = torch.nan
+        assert block(x, **{name: mask})[0, 0].isnan().all()
+    assert activation.served == 2
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_program_follows_the_switch(backend):
     def model(q, k, v):
@@ -239,12 +275,21 @@ def test_a_compiled_program_follows_the_switch(backend):
     assert_served(lambda: with_gradients(compiled(*inputs), inputs), 2)
 
 
-def test_an_exported_program_holds_nothing_of_ours():
-    model, (x,) = nn.TransformerEncoderLayer(8, 2, 8).double().eval(), leaves((9, 2, 8))
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_export_is_the_same_program():
+    class Calls(nn.Module):
+        def forward(self, x):
+            return sdpa(x, x, x, is_causal=True), sdpa(x[0], x[0], x[0], dropout_p=0.1)
+
+    def programs():
+        shapes = [{2: torch.export.Dim("tokens")}]
+        program = torch.export.export(Calls(), (torch.ones(SHAPE),), dynamic_shapes=shapes)
+        return [x.graph_module.code for x in (program, program.run_decompositions())]
+
     with compat.activate():
-        program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
-    assert "scaled_dot_product_attention" in str(program.graph)
-    assert "causal_attention" not in str(program.graph)
+        found = programs()
+    assert found == programs()
+    assert "scaled_dot_product" not in found[1]
 
 
 def test_blocks_nest_and_everything_is_restored():

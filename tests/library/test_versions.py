@@ -100,8 +100,16 @@ def test_a_feature_names_the_version_that_it_needs(feature):
     assert str(error.value) == f"{name} needs {package} {version} or later; found {found}"
 
 
-def test_deactivate_works_on_any_version():
+def test_deactivate_works_on_any_version(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.0")
+    monkeypatch.delattr(torch.library, "get_kernel", raising=False)
+    with pytest.raises(ImportError, match=r"needs torch 2\.9"):
+        compat.activate()
     compat.deactivate()
+    x = torch.ones(1, 8, 512, 64)  # large enough to be served
+    with torch.profiler.profile() as profile:
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert {event.key.partition("::")[0] for event in profile.key_averages()} == {"aten"}
 
 
 def test_the_page_and_the_oldest_job_have_the_same_versions():

@@ -15,12 +15,21 @@ from typing import Any
 import torch
 from torch.nn import attention as registry
 
-from ..._torch_internals import FUSED_BACKWARD, FUSED_FORWARD, FUSED_LAYER, UNFUSED, unregister
+from ..._torch_internals import (
+    FUSED_BACKWARD,
+    FUSED_FORWARD,
+    FUSED_LAYER,
+    UNFUSED,
+    check_activation,
+    unregister,
+)
 from ..._versions import require
 from . import fused, layer, unfused
 
 NAME = "causal_attention"
 _HAS_REGISTRY = hasattr(registry, "restore_flash_attention_impl")
+# For every device. With a kernel for one device, `torch.export` would stop decomposing it.
+_COMPOSITE = "CompositeImplicitAutograd"
 
 # Each function returns its operator's results, or None to leave the call to PyTorch.
 _KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
@@ -28,8 +37,7 @@ _KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
     (FUSED_BACKWARD, "CPU", fused.backward),
     (FUSED_LAYER, "CPU", layer.attend),
     (FUSED_LAYER, "NestedTensorCPU", layer.attend_nested),
-    (UNFUSED, "AutogradCPU", unfused.attend),
-    (UNFUSED, "CPU", unfused.attend),  # for inference mode
+    (UNFUSED, _COMPOSITE, unfused.attend),
 ]
 
 _lock = threading.RLock()
@@ -99,6 +107,7 @@ class _Installed:
 
 def _install() -> _Installed:
     global _library
+    check_activation()
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         if _library is None:
@@ -111,7 +120,10 @@ def _install() -> _Installed:
 
 
 def _current_kernels() -> list[Any]:
-    return [torch.library.get_kernel(name, key) for name, key, _ in _KERNELS]
+    return [
+        torch.library.get_kernel(name, "CPU" if key == _COMPOSITE else key)
+        for name, key, _ in _KERNELS
+    ]
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..._masks import EVERY_KEY, Mask, bidirectional
-from ..._masks.tensors import split_dense
+from ..._masks.tensors import split_dense, without_repeats
 from ..._plan import Options, Source, make_plan, run_part
 from .worth import FORWARD, LAYER, is_worth_it
 
@@ -20,7 +20,7 @@ def attend(
     if need_weights or not query is key is value or query.ndim != 3:
         return None
     batch, tokens, _ = query.shape
-    if not _serves(query, tokens, width, heads):
+    if not _can_serve(width, heads):
         return None
     mask, bias = EVERY_KEY, None
     if hidden is not None:
@@ -28,7 +28,13 @@ def attend(
             hidden = hidden[:, None, None]
         elif hidden.shape != (batch, heads, tokens, tokens):
             return None
-        mask, bias = split_dense(hidden == 0, tokens, tokens)  # PyTorch too reads only that much
+    # PyTorch would read a bias as booleans here, though it adds it when gradients are on.
+    if not _is_faster(query, tokens) and not _is_a_bias(hidden):
+        return None
+    if hidden is not None:
+        mask, bias = split_dense(
+            hidden if hidden.is_floating_point() else hidden == 0, tokens, tokens
+        )
     out = _self_attention(linear(query, in_weight, in_bias), heads, mask, bias)
     return linear(out, out_weight, out_bias), None
 
@@ -43,7 +49,7 @@ def attend_nested(
         return None
     rows = query.unbind()
     lengths = [len(row) for row in rows]
-    if not _serves(query, max(lengths), width, heads):
+    if not (_can_serve(width, heads) and _is_faster(query, max(lengths))):
         return None
     documents = torch.arange(len(rows)).repeat_interleave(torch.tensor(lengths))
     projected = linear(torch.cat(rows)[None], in_weight, in_bias)
@@ -52,14 +58,23 @@ def attend_nested(
     return torch.nested.as_nested_tensor(list(parts)), None
 
 
-def _serves(query: Tensor, tokens: int, width: int, heads: int) -> bool:
+def _can_serve(width: int, heads: int) -> bool:
+    return heads > 0 and not width % heads
+
+
+def _is_faster(query: Tensor, tokens: int) -> bool:
     return (
         is_worth_it(query.numel(), tokens, tokens, LAYER)
         and is_worth_it(query.numel(), tokens, tokens, FORWARD.get(query.dtype))
-        and heads > 0
-        and not width % heads
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def _is_a_bias(mask: Tensor | None) -> bool:
+    if mask is None or not mask.is_floating_point():
+        return False
+    mask = without_repeats(mask)
+    return bool(mask.count_nonzero() != mask.isneginf().count_nonzero())
 
 
 def _self_attention(projected: Tensor, heads: int, mask: Mask, bias: Tensor | None) -> Tensor:
