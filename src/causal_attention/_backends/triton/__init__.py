@@ -22,8 +22,19 @@ import torch
 from torch import Tensor
 
 from ..._call import Gradients, Plan, Source
-from . import bias, launch, weights
-from .configs import INTERPRETED, MAX_DIM
+from ..._versions import at_least
+
+_FLOOR = "3.6"
+_NEEDS = f'CUDA tensors need triton {_FLOOR} or later (pip install "causal-attention[gpu]")'
+try:
+    import triton
+except ImportError as error:
+    raise ImportError(f"{_NEEDS}; importing it failed: {error}") from error
+if not at_least("triton", _FLOOR):  # ahead of the names that an older one lacks
+    raise ImportError(f"{_NEEDS}; found {triton.__version__}")
+
+from . import bias, launch, weights  # noqa: E402
+from .configs import INTERPRETED, MAX_DIM, describe  # noqa: E402
 
 _MAX_TOKENS = 2**30  # rows and keys are counted in 32 bits; offsets into memory have 64
 
@@ -49,6 +60,21 @@ def backward(
             bias.differentiate(plan, q, source, incoming, gradients.bias)
 
 
+def _check_capturable(plan: Plan, source: Source) -> None:
+    """A CUDA graph replays only the launches, with all that the host worked out frozen in."""
+    if plan.options.dropout:
+        frozen = "dropout's seed"
+    elif source.placement is not None:
+        frozen = "a cache's length"
+    elif not isinstance(plan.bounds().start, int):
+        frozen = "a mask with arrays"
+    else:
+        return
+    raise RuntimeError(
+        f"a CUDA graph is being captured, and would freeze {frozen}; expected this call outside it"
+    )
+
+
 def _check_supported(plan: Plan, q: Tensor, source: Source) -> None:
     k, v, placement = source
     if q.is_cpu and not INTERPRETED:
@@ -56,6 +82,9 @@ def _check_supported(plan: Plan, q: Tensor, source: Source) -> None:
             "q is on the CPU and CAUSAL_ATTENTION_BACKEND is 'triton'; expected a CUDA tensor, "
             "or TRITON_INTERPRET=1 as well"
         )
+    describe(q.device)
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        _check_capturable(plan, source)
     if q.dtype == torch.float64:
         raise TypeError("q is float64; the Triton back end expects float32, float16 or bfloat16")
     if q.dtype == torch.bfloat16 and INTERPRETED:

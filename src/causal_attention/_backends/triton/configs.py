@@ -65,9 +65,16 @@ _FLOAT32: _Sizes = {
 
 @functools.cache
 def describe(device: torch.device) -> Device:
+    """Refuses a GPU that the kernels are not written for."""
     if device.type != "cuda":
         return Device(132, is_hopper=True)  # the interpreter follows an H100's configs
     properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        kind = "AMD" if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+        raise ValueError(
+            f"q is on {device}, {properties.name} ({kind}); expected an NVIDIA GPU of Ampere "
+            "(sm_80) or later. Move the tensors to the CPU, or use PyTorch's own attention"
+        )
     return Device(properties.multi_processor_count, properties.major == 9)
 
 
