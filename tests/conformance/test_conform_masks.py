@@ -169,3 +169,13 @@ def test_one_mask_serves_other_lengths_heads_and_types_in_turn():
         q, k, v = random_qkv(queries, 70, dtype, batch=2, heads=heads)
         visible = build(documents, queries, 70).visible
         check_against_textbook(q, k, v, mask=mask, visible=visible, backward=False)
+
+
+def test_padding_that_holds_nan_adds_nothing_to_the_gradient_of_a_bias():
+    def gradient(padding):
+        x = normal(1, 2, 20, 16)
+        x[:, :, 15:] = padding
+        bias = normal(2, 20, 20).requires_grad_()
+        return torch.autograd.grad(ca.attention(x, x, x, bias=bias)[:, :, :15].sum(), bias)
+
+    torch.testing.assert_close(gradient(torch.nan), gradient(1))

@@ -70,6 +70,15 @@ def test_a_block_runs_and_compiles():
         assert_close(compiled(x).unbind(), expected)
 
 
+def test_sequences_that_overlap_are_refused_compiled_too():
+    values, offsets = leaves((8,))[0].detach(), torch.tensor([0, 3, 20])
+    x = torch.nested.nested_tensor_from_jagged(values, offsets, torch.tensor([5, 4]))
+    torch.compiler.reset()
+    for call in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        with pytest.raises((ValueError, RuntimeError), match="sequences overlap"):
+            call(x, x, x)
+
+
 def test_refusals():
     (values,) = leaves((2, 8))
     x = jagged(values, [3, 5])

@@ -1,5 +1,6 @@
 """`torch.onnx.export` gives standard operators, which ONNX Runtime runs on new input."""
 
+import itertools
 import os
 
 import pytest
@@ -100,6 +101,24 @@ def test_every_option_follows_new_masks_and_lengths(tmp_path):
     run = exported(Wrapped(every_option), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
     for given in (arguments(2, 7, 0), arguments(3, 12, 4)):
         assert_close(run(*given), every_option(*given))
+
+
+def test_nan_and_inf_show_only_where_they_are_visible(tmp_path):
+    def function(q, k, v, valid):
+        hiding = torch.where(valid, 0.0, -torch.inf)[:, None, None]
+        return [
+            *ca.attention(q, k, v, mask=ca.causal(valid=valid), return_lse=True),
+            ca.attention(q, k, v, bias=hiding, softcap=2.0),
+            ca.weights(q, k, mask=ca.causal(valid=valid)),
+        ]
+
+    run = exported(Wrapped(function), arguments(2, 7, 0)[:4], [()] * 4, tmp_path / "model.onnx")
+    for special, spoilt, key in itertools.product([torch.nan, torch.inf], (1, 2), (0, 4)):
+        given = arguments(2, 7, 2)[:4]
+        given[spoilt][1, 0, key, 3] = special  # key 0 is padding, and key 4 is some queries' future
+        found = run(*given)
+        assert key or not any(x.isnan().any() for x in found)
+        torch.testing.assert_close(found, function(*given), equal_nan=True)
 
 
 def test_the_older_exporter(tmp_path):

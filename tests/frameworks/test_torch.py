@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from support import python_output
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from causal_attention import (
     KVCache,
@@ -181,6 +183,74 @@ def test_compile_with_masks_built_inside():
             torch.manual_seed(0)
             results.append(with_gradients(function, *inputs(tokens), torch.arange(tokens) != 1))
         torch.testing.assert_close(*results)
+
+
+def squared(function):
+    return lambda *arguments: function(*arguments).square().sum()
+
+
+TRANSFORMS = {
+    "grad": lambda f: torch.func.grad(squared(f)),
+    "vmap": torch.func.vmap,
+    "vmap of grad": lambda f: torch.func.vmap(torch.func.grad(squared(f))),
+    "grad of vmap": lambda f: torch.func.grad(squared(torch.func.vmap(f))),
+    "jacrev": lambda f: torch.func.jacrev(lambda *x: f(*x).sum((0, 2, 3))),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "aot_eager") for name in TRANSFORMS),
+        pytest.param("vmap of grad", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_transforms(name, backend):
+    def ours(x, documents):
+        return attention(x, x, x, mask=causal(documents=documents), bias=x[..., :1].mT)
+
+    def textbook(x, documents):
+        visible = (documents[..., :, None] == documents[..., None, :]).tril().unsqueeze(-3)
+        return torch.where(visible, x @ x.mT / 2 + x[..., :1].mT, -torch.inf).softmax(-1) @ x
+
+    compiled = torch.compile(TRANSFORMS[name](ours), fullgraph=True, backend=backend)
+    for order in (1, -1):
+        given = inputs(grad=False)[0] * order, torch.tensor([DOCUMENTS[::order], [0] * 6])
+        torch.testing.assert_close(compiled(*given), TRANSFORMS[name](textbook)(*given))
+
+
+def test_a_compiled_second_derivative_is_right_or_refused():
+    x = inputs(2, grad=False)[0][0, 0]
+    plain = torch.func.grad(squared(lambda x: attention(x, x, x)))
+    masked = torch.func.grad(squared(lambda x: attention(x, x, x, mask=causal(valid=x[:, 0] < 9))))
+    for function in (torch.func.grad(squared(plain)), lambda x: torch.func.jvp(masked, (x,), (x,))):
+        torch.testing.assert_close(torch.compile(function, backend="aot_eager")(x), function(x))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"would freeze .* outside torch\.compile"):
+        torch.compile(torch.func.grad(squared(masked)), backend="aot_eager")(x)
+
+
+def test_forward_mode_under_a_dispatch_mode():
+    q, k, v = inputs(grad=False)
+    expected = torch.func.jvp(attention, (q, k, v), (q, k, v))
+    with FlopCounterMode(display=False):
+        assert_equal(torch.func.jvp(attention, (q, k, v), (q, k, v)), expected)
+
+
+def test_an_exported_program_takes_transforms_and_loses_no_tangent():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return attention(x, x, x)
+
+    x = inputs(grad=False)[0]
+    program = torch.export.export(Layer(), (x,)).module()
+    for transform in (
+        lambda f: torch.func.grad(squared(f))(x),
+        lambda f: torch.func.jvp(f, (x,), (x,)),
+    ):
+        assert_equal(transform(program), transform(Layer()))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"torch\.func\.jvp"):
+        program(forward_ad.make_dual(x, x))
 
 
 def test_the_first_call_of_a_process_can_be_a_compiled_one():

@@ -141,7 +141,7 @@ INFERENCE = {
     "flash, appending": appended,
     "flash, packed pages": packed_pages,
 }
-# These hold state. They may refuse, but only by name.
+# These hold state. They refuse a tracer, by name.
 STATEFUL = {
     "KVCache": lambda q, k, v, *_: ca.KVCache().attend(q, k, v),
     "PagedKVCache": paged,
@@ -259,15 +259,18 @@ def test_inductor_takes_the_calls_that_read_lengths(name):
         torch.testing.assert_close(function(*given), INFERENCE[name](*given))
 
 
-@pytest.mark.parametrize("tracer", [x for x in TRACERS if x != "a dispatch mode"])
+@pytest.mark.parametrize("tracer", [x for x in TRACERS if x not in ("a dispatch mode", "compile")])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_what_cannot_be_traced_is_refused(name, tracer):
-    try:
-        replay = TRACERS[tracer](STATEFUL[name], arguments(0))
-    except (TypeError, torch._dynamo.exc.Unsupported) as error:
-        assert "trace" in str(error) or tracer == "compile"
-    else:
-        assert_equal(replay(*arguments(1)), STATEFUL[name](*arguments(1)))
+    cause = "under a tracer or torch.func" if name == "ring" else "is traced; a cache expects"
+    with pytest.raises(TypeError, match=cause):
+        TRACERS[tracer](STATEFUL[name], arguments(0))
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_what_holds_state_cannot_be_one_compiled_graph(name):
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(STATEFUL[name], arguments(0))
 
 
 @pytest.mark.parametrize("name", STATEFUL)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._arrays import check_integer, is_operand
 from .._masks import placed_last, read_edges, within_sequences
 from .._plan import Options, Source, framework_of, reads_in_place
-from .._torch_internals import ON_HOST, outside_graph
+from .._torch_internals import ON_HOST, in_forward_mode, outside_graph
 from ._arguments import check_floats, in_pages, read_block_table
 from ._flash import PACKED, PAGES, attend, attend_rows, empty_results, plan_for_pool
 from ._flash_options import as_operand, read_options, window_as_tensor
@@ -65,7 +65,7 @@ def flash_attn_varlen_func(
         prefers_host = table is not None and not any(x.requires_grad for x in (q, k, v))
     else:
         prefers_host = table is not None or getattr(alibi_slopes, "ndim", 0) == 2
-    if dropout_p or not prefers_host:
+    if dropout_p or not prefers_host or in_forward_mode():
         return _attend_in_graph(q, k, v, query_edges, key_edges, table, given, return_attn_probs)
     out, lse = _host_operator(
         q, k, v, query_edges, key_edges, table, softmax_scale, bool(causal),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._masks import Mask
-from .._torch_internals import length_range, ragged_axis
+from .._torch_internals import assert_in_graph, length_range, ragged_axis
 
 
 def owners_of(edges: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -56,6 +56,10 @@ def _extents(x: Tensor) -> tuple[Tensor, Tensor]:
     offsets, lengths = x.offsets(), x.lengths()  # type: ignore[attr-defined]
     if lengths is None:
         return offsets[:-1], offsets.diff()
-    if not torch.compiler.is_compiling() and (lengths > offsets.diff()).any():
-        raise ValueError("a nested tensor's sequences overlap or are out of order; expected gaps")
+    are_apart = (lengths <= offsets.diff()).all()
+    message = "a nested tensor's sequences overlap or are out of order; expected gaps"
+    if torch.compiler.is_compiling():
+        assert_in_graph(are_apart, message)
+    elif not are_apart:
+        raise ValueError(message)
     return offsets[:-1], lengths

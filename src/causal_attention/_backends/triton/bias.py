@@ -24,6 +24,12 @@ def differentiate(
     if not plan.weights_only:
         with torch.autocast(q.device.type, enabled=False):
             grad_kept = (grad_kept.unflatten(1, (v.shape[1], -1)) @ v.mT[:, :, None]).flatten(1, 2)
-    shares = torch.where(kept == 0, 0, kept * grad_kept)  # selecting keeps a hidden NaN out
+    # Selecting keeps out a hidden NaN, and that of a query which no gradient reaches.
+    is_idle = (grad_out == 0).all(-1)
+    is_idle = is_idle if grad_lse is None else is_idle & (grad_lse == 0)
+    shares = torch.where(kept == 0, 0, kept * grad_kept)
     delta = shares.sum(-1) if grad_lse is None else shares.sum(-1) - grad_lse
-    grad_bias += (shares - whole * delta[..., None]).sum_to_size(grad_bias.shape)
+    grad_scores = torch.where(
+        (whole == 0) | is_idle[..., None], 0, shares - whole * delta[..., None]
+    )
+    grad_bias += grad_scores.sum_to_size(grad_bias.shape)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import has_torch_function_variadic
 
 from ..._arrays import holds_integers, type_name
 from ..._call import ARRAY_OPTIONS, Plan, Source
 from ..._torch_internals import (
+    has_tangents,
     in_forward_mode,
     is_batched,
     is_profiling,
@@ -99,7 +99,8 @@ def attend(plan: Plan, q: Tensor, source: Source, want_lse: bool) -> tuple[Tenso
     if in_forward_mode():
         if placement is None:
             return operators.attend_with_tangents(plan, q, k, v)
-        _refuse_tangents(q, k, v, sinks, alibi, bias)
+        if has_tangents(q, k, v, sinks, alibi, bias):
+            raise NotImplementedError("K and V in a cache have no forward-mode derivative")
     if placement is not None:
         if is_recording():
             raise TypeError("q is traced; K and V in a cache or in pages expect no tracer")
@@ -137,13 +138,6 @@ def _are_special(*tensors: Tensor | None) -> bool:
     if not _ORDINARY.issuperset(map(type, tensors)):
         return True
     return has_torch_function_variadic(*tensors) and not modes_only_set_a_device()
-
-
-def _refuse_tangents(*tensors: Any) -> None:
-    if any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
-        raise NotImplementedError("K and V in a cache have no forward-mode derivative")
 
 
 class _Eager(torch.autograd.Function):

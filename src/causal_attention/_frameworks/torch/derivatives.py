@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._call import Plan
+from ..._masks import ARRAYS
+from ..._torch_internals import is_recording, outside_graph
 from ..by_blocks import Terms, attend_block, find_terms, rows_per_block, within_range
 from .devices import sum_type
 from .operands import by_name, mapped_one_by_one, unflatten
@@ -87,6 +89,11 @@ def _on_a_block(operands: Sequence[Any]) -> tuple[Callable[..., Tensors], tuple[
             name: within_range(torch, x, wide).to(q.device, wide)
             for name, x in zip(names, given, strict=True)
         }
+        if incoming is not None and "bias" in arrays:  # padding may hold NaN there too
+            is_padding = ((incoming[0] == 0).all(-1) & (incoming[1] == 0))[..., None]
+            arrays["bias"] = torch.where(
+                is_padding & ~(arrays["bias"] < torch.inf), 0, arrays["bias"]
+            )
         terms = terms._replace(scale=arrays.get("traced_scale", terms.scale))
         out, lse = attend_block(torch, Tensor.detach, terms, arrays, weights_only, incoming)
         return out.to(q.dtype), lse
@@ -106,6 +113,15 @@ def _pull_back(outputs: Tensors, inputs: Tensors, incoming: Tensors) -> Tensors:
     reached = [(x, grad) for x, grad in zip(outputs, incoming, strict=True) if x.requires_grad]
     outputs, incoming = zip(*reached, strict=True)
     return torch.autograd.grad(outputs, inputs, incoming, create_graph=True, materialize_grads=True)
+
+
+def _check_readable(operands: Sequence[Any]) -> None:
+    named = by_name(operands)
+    if is_recording() and any(named[name] is not None for name in ("seed", *ARRAYS)):
+        raise TypeError(
+            "a second or forward-mode derivative of attention is being traced, and would freeze "
+            "dropout's seed or the mask's arrays; expected it outside torch.compile and tracers"
+        )
 
 
 def _terms_on(plan: Plan, q: Tensor, rows: slice) -> Terms:
@@ -132,8 +148,10 @@ class _OverBlocks(torch.autograd.Function):
     """Takes a stage, its inputs, and the operands of the call, which only describe it."""
 
     @staticmethod
+    @outside_graph
     def forward(stage: Stage, *arguments: Any) -> tuple[Tensor, ...]:
         tensors = [x.detach() if x.requires_grad else x for x in arguments[: len(stage.inputs)]]
+        _check_readable(arguments[len(tensors) :])
         plan, q, _ = unflatten(arguments[len(tensors) :])
         step = rows_per_block(q.shape[0], q.shape[1], plan.queries, plan.keys)
         totals: list[Any] = []

@@ -1,17 +1,20 @@
 """Attention as PyTorch operators, for every tracer, transform and dispatch mode."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._call import Gradients, Plan
-from ..._torch_internals import ON_HOST, exports_to_onnx, is_transforming, outside_graph
+from ..._torch_internals import ON_HOST, exports_to_onnx, has_tangents, outside_graph
 from . import devices, onnx
 from .derivatives import attention_stage, gradients_stage, inputs_of, save, saved
 from .devices import empty_like_q, sum_type
 from .operands import NAMES, SCHEMA, by_name, flatten, mapped_one_by_one, unflatten
+
+_USE_JVP = "a traced attention operator takes no dual tensors; expected torch.func.jvp"
 
 
 @torch.library.custom_op(
@@ -21,6 +24,8 @@ from .operands import NAMES, SCHEMA, by_name, flatten, mapped_one_by_one, unflat
     **ON_HOST,  # masks and seeds are read there
 )
 def forward_op(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if has_tangents(*operands):  # PyTorch would drop them in silence
+        raise NotImplementedError(_USE_JVP)
     return devices.forward(*unflatten(operands), True, True)
 
 
@@ -32,14 +37,13 @@ def _(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse, lse.new_empty((*lse.shape, 2))
 
 
-forward_op.register_vmap(mapped_one_by_one(forward_op))
-
-
 def _define_backward(name: str, learns_bias: bool) -> Any:
     """An operator for the gradients of q, k, v, sinks (or an empty tensor) and perhaps bias."""
     wanted = Gradients._fields[: 4 + learns_bias]
 
     def real(*arguments: Any) -> tuple[Tensor, ...]:
+        if has_tangents(*arguments):
+            raise NotImplementedError(_USE_JVP)
         plan, q, source = unflatten(arguments[4:])
         found = devices.backward(plan, q, source, arguments[:2], arguments[2:4], learns_bias)
         found = devices.in_own_types(found, plan, source)
@@ -55,7 +59,6 @@ def _define_backward(name: str, learns_bias: bool) -> Any:
     schema += f" -> ({', '.join(['Tensor'] * len(wanted))})"
     op = torch.library.custom_op(name, real, mutates_args=(), schema=schema, **ON_HOST)
     op.register_fake(fake)
-    op.register_vmap(mapped_one_by_one(op))
     return op
 
 
@@ -66,8 +69,6 @@ backward_with_bias_op = _define_backward("causal_attention::backward_with_bias",
 class _Backward(torch.autograd.Function):
     """The kernel's gradients. Out and stats follow from the operands, so they get no derivative."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(learns_bias: bool, *arguments: Any) -> Any:
         return (backward_with_bias_op if learns_bias else backward_op)(*arguments)
@@ -75,6 +76,10 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         save(ctx, inputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *arguments: Any) -> Any:
+        return mapped_one_by_one(_Backward.apply)(info, axes, *arguments)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Any:
@@ -109,8 +114,6 @@ class _Backward(torch.autograd.Function):
 class _Forward(torch.autograd.Function):
     """torch.func needs this around the operator, which alone gives zeros in forward mode."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(*operands: Any) -> Any:
         return forward_op(*operands)
@@ -120,6 +123,10 @@ class _Forward(torch.autograd.Function):
         out, _, stats = output
         ctx.mark_non_differentiable(stats)
         save(ctx, (out, stats, *inputs))
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *operands: Any) -> Any:
+        return mapped_one_by_one(_Forward.apply)(info, axes, *operands)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Any:
@@ -141,12 +148,21 @@ class _Forward(torch.autograd.Function):
 
 forward_op.register_autograd(_Forward.backward, setup_context=_Forward.setup_context)
 
+# torch.func cannot differentiate a `custom_op`. Registered at its own dispatch key, the functions
+# above serve it wherever the operators are called from: compiled and exported graphs too.
+_library = torch.library.Library("causal_attention", "IMPL")
+for _name, _function in (
+    ("forward", _Forward.apply),
+    ("backward", partial(_Backward.apply, False)),
+    ("backward_with_bias", partial(_Backward.apply, True)),
+):
+    _library.impl(_name, _function, "FuncTorchDynamicLayerFrontMode")
+
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     if exports_to_onnx():
         return onnx.attend(plan, q, k, v)
-    call = _Forward.apply if not torch.compiler.is_compiling() and is_transforming() else forward_op
-    out, lse, _ = call(*flatten(plan, q, k, v))
+    out, lse, _ = forward_op(*flatten(plan, q, k, v))
     return out, lse
 
 
