@@ -9,10 +9,23 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def written_whole(path: "str | os.PathLike[str]") -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """A file that takes the place of `path` only once it is complete.
+
+    A stream of this process, such as /dev/stdout, is continued: it may be the end of a log.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as stream:  # a pipe or /dev/null must stay what it is
             yield stream
+        return
+    if (descriptor := _descriptor(os.fspath(path))) is not None:
+        import shutil
+        import tempfile
+
+        # By way of a draft, because a file that is open for appending cannot seek back.
+        with tempfile.TemporaryFile() as held, open(descriptor, "wb", closefd=False) as stream:
+            yield held
+            held.seek(0)
+            shutil.copyfileobj(held, stream)
         return
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.part")
@@ -31,3 +44,18 @@ def written_whole(path: "str | os.PathLike[str]") -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
+
+
+def _descriptor(path: str) -> int | None:
+    """The open stream that `path` names, or standard output or error if either goes there."""
+    if not os.path.exists(path):
+        return None
+    for number in (1, 2):
+        with contextlib.suppress(OSError):  # it may be closed
+            if os.path.samestat(os.stat(path), os.fstat(number)):
+                return number
+    while os.path.realpath(os.path.dirname(path)) != os.path.realpath("/dev/fd"):
+        if not os.path.islink(path):
+            return None
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return int(os.path.basename(path))

@@ -67,8 +67,9 @@ class TestArrayInput:
         assert run(path) == (0, IDENTITY_OUTPUT, "")
 
     def test_other_arrays_are_mentioned(self, path):
-        status, out, err = run(save(path, q=EYE, k=EYE, v=EYE, scale=np.ones(1)))
-        assert (status, out) == (0, IDENTITY_OUTPUT) and "ignored 'scale'" in err
+        status, out, err = run(save(path, q=EYE, k=EYE, v=EYE, loss=np.ones(1)))
+        assert (status, out) == (0, IDENTITY_OUTPUT) and "ignored 'loss'" in err
+        assert "give --scale" in refusal(save(path, q=EYE, k=EYE, v=EYE, scale=np.ones(1)))
 
     @pytest.mark.parametrize(
         ("changes", "message"),

@@ -1,9 +1,11 @@
 """What only a real process shows: imports, pipes and redirections."""
 
+import io
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from command_support import (
     COMMAND,
@@ -156,3 +158,28 @@ def test_a_message_that_cannot_be_written_changes_nothing_else(options, status, 
     with open("/dev/full", "w") as full:
         done = run_process(*options, input=IDENTITY, stderr=full)
     assert (done.returncode, done.stdout.count("\n")) == (status, lines)
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["/dev/fd/{}", "link.npz"])
+def test_output_to_an_open_file_continues_it(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with open("log", "ab", buffering=0) as log:
+        log.write(b"before\n")
+        os.symlink(f"/dev/fd/{log.fileno()}", "link.npz")
+        assert run("-o", name.format(log.fileno()), stdin=IDENTITY) == (0, "", "")
+    before, _, added = (tmp_path / "log").read_bytes().partition(b"\n")
+    assert before == b"before"
+    if name.endswith(".npz"):
+        assert np.load(io.BytesIO(added))["out"][0].tolist() == [1, 0]
+    else:
+        assert added.decode() == IDENTITY_OUTPUT
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["/dev/stdout", "log"])
+def test_output_to_redirected_standard_output_is_appended(tmp_path, name):
+    (tmp_path / "log").write_text("before\n")
+    with open(tmp_path / "log", "a") as log:
+        run_process("-o", name, input=IDENTITY, stdout=log, cwd=tmp_path)
+    assert (tmp_path / "log").read_text() == "before\n" + IDENTITY_OUTPUT

@@ -27,6 +27,7 @@ from causal_attention._backends import cpu
 from causal_attention._cli import solve
 
 FAR_BELOW = "2 1\n-1e5\n1\n1e5\n1\n3\n7\n"  # row 1 scores -1e10 against the only key it sees
+LITERAL = "--mask-value=-1e9"
 
 
 def test_identity_from_standard_input_and_from_a_file():
@@ -69,15 +70,46 @@ def test_a_window_past_the_input_changes_nothing():
     assert run("--window", 10**30, stdin=IDENTITY) == (0, IDENTITY_OUTPUT, "")
 
 
-def test_scores_below_the_mask_value_print_the_literal_result_and_warn():
+def test_the_future_stays_hidden_from_scores_below_the_classic_mask_value():
     status, out, err = run(stdin=FAR_BELOW)
+    assert (status, out) == (0, "[3.0000]\n[3.0000]\n")
+    assert err.count("\n") == 1 and "note: -1e9 would not have hidden the future from row 1," in err
+    shown = run("--explain", stdin=FAR_BELOW).out
+    assert "-inf hides" in shown and "7.0000" not in shown
+
+
+def test_the_default_is_exact_in_every_head_with_a_window_or_more_queries_than_keys():
+    q, k, v = random_matrices((2, 5, 3), (1, 5, 3), (1, 5, 2))
+    q[1], k = -1e5 * abs(q[1]), 1e6 * abs(k)
+    text = f"q = {q.tolist()}\nk = {k.tolist()}\nv = {v.tolist()}"
+    _, out, err = run("--window", 2, stdin=text)
+    np.testing.assert_allclose(numbers(out), textbook(q, k, v, -np.inf, 2).reshape(-1, 2), 0, 1e-4)
+    assert "row 1 of head 1" in err
+    assert run(stdin="q = [[1], [1]]\nk = v = [[7]]").out == "[0.0000]\n[7.0000]\n"
+
+
+def test_a_named_mask_value_is_literal_and_warns():
+    status, out, err = run(LITERAL, stdin=FAR_BELOW)
     assert (status, out) == (0, "[7.0000]\n[3.0000]\n")
-    assert err.count("\n") == 1
-    assert "warning: the future leaked into row 1," in err and "--mask-value=-inf is exact" in err
+    assert err.count("\n") == 1 and "warning: the future leaked into row 1," in err
+
+
+@pytest.mark.parametrize(
+    ("options", "accepted"), [([], [3, 7]), ([LITERAL], [7]), (["--mask-value=-inf"], [3])]
+)
+def test_check_takes_the_exact_and_the_literal_answer_unless_one_is_named(
+    tmp_path, options, accepted
+):
+    (path := tmp_path / "input").write_text(FAR_BELOW)
+    for first in (3, 5, 7):
+        result = run(path, *options, "--check", "-", stdin=f"{first}.0000\n3.0000")
+        assert result.status == (first not in accepted)
 
 
 def test_a_score_equal_to_the_mask_value_shares_the_weight():
-    assert run(stdin="3 1\n-1e9\n0\n0\n1\n1\n1\n3\n6\n12").out == "[7.0000]\n[4.5000]\n[7.0000]\n"
+    text = "3 1\n-1e9\n0\n0\n1\n1\n1\n3\n6\n12"
+    assert run(LITERAL, stdin=text).out == "[7.0000]\n[4.5000]\n[7.0000]\n"
+    assert run(stdin=text).out == "[3.0000]\n[4.5000]\n[7.0000]\n"
 
 
 @pytest.mark.parametrize("option", [["--mask-value=-inf"], ["--mask-value", "-inf"]])
@@ -94,7 +126,7 @@ def test_a_leak_lost_in_rounding_gives_no_warning():
 
 
 def test_a_large_visible_value_does_not_drown_the_leaked_ones():
-    assert run(stdin="2 1\n-1e5\n-1\n1e5\n1\n1e30\n7").out == "[7.0000]\n[7.0000]\n"
+    assert run(LITERAL, stdin="2 1\n-1e5\n-1\n1e5\n1\n1e30\n7").out == "[7.0000]\n[7.0000]\n"
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -113,11 +145,12 @@ def test_any_mask_value_is_taken_literally(queries, keys, window, mask_value, sc
     np.testing.assert_allclose(numbers(run(*options, stdin=text).out), expected, 0, 1e-13)
 
 
-def test_the_literal_result_takes_linear_memory():
+def test_scores_below_the_mask_value_take_linear_memory():
     n = 3000
     text = as_text(np.full((n, 1), -1e5), np.full((n, 1), 1e5), np.arange(n)[:, None])
     tracemalloc.start()
-    result = run(stdin=text)
+    result = run(LITERAL, stdin=text)
+    assert run(stdin=text).out.startswith("[0.0000]\n[0.5000]\n")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert result.out.startswith("[1500.0000]\n[1500.5000]\n")  # the mean of the later values
@@ -205,7 +238,8 @@ def test_a_bad_option_is_named(options, message):
 )
 def test_the_plain_solution_prints_what_the_command_prints(text):
     without_packages = [sys.executable, "-S", ROOT / "examples/solution.py"]
-    assert subprocess.check_output(without_packages, input=text, text=True) == run(stdin=text).out
+    printed = subprocess.check_output(without_packages, input=text, text=True)
+    assert printed == run(LITERAL, stdin=text).out
 
 
 def info_rows(**env):

@@ -130,7 +130,7 @@ def test_json_is_read_and_other_members_are_mentioned():
     assert run(stdin=f"// week 3\n```json\n{text}}}\n```\n") == (0, IDENTITY_OUTPUT, "")
     assert "line 3, column" in refusal(stdin=f"Week 3\n\n{text}")
     assert run(stdin='{"week": 3}\n' + IDENTITY) == (0, IDENTITY_OUTPUT, "")
-    assert "ignored 'scale'" in run(stdin=text + ', "scale": 1}').err
+    assert "ignored 'name'" in run(stdin=text + ', "name": "one"}').err
 
 
 @pytest.mark.parametrize(

@@ -307,3 +307,42 @@ def test_an_answer_has_the_same_precision_in_blocks_as_in_single_rows(form):
     plain = parse_answer("\n".join(lines), 2)
     bracketed = parse_answer("\n".join(f"[{line}]" for line in lines), 2)
     assert plain[1:] == bracketed[1:] and np.array_equal(plain.numbers, bracketed.numbers)
+
+
+JSON = '{"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 0], [0, 1]]}'
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("scale = 1", "--scale"),
+        ("Scale: 0.5", "--scale"),
+        ("scale,1,", "--scale"),
+        ('"scale";"0,5"', "--scale"),
+        ("causal-attention --scale 1 --explain", "--scale"),
+        ("n = 2, sm_scale = d ** -1", "--scale"),
+        ("Window size: 1", "--window"),
+        ("--mask-value -inf", "--mask-value"),
+        ("mask = [[1, 1], [1, 1]]", "--help"),
+        ("isCausal: false", "--help"),
+        ("num_heads 2", "--help"),
+        ("W_o = [[2, 0], [0, 2]]", "--help"),
+    ],
+)
+def test_a_line_that_sets_an_option_is_refused(line, remedy):
+    for text in (f"{line}\n{IDENTITY}", f"{IDENTITY}{line}\n", f"{line}\n{JSON}"):
+        message = refusal(stdin=text)
+        assert "is a setting" in message and remedy in message
+
+
+@pytest.mark.parametrize(
+    "member", ['"scale": 1', '"window": 1', '"is_causal": false', '"options": {"temperature": 2}']
+)
+def test_a_json_member_that_sets_an_option_is_refused(member):
+    assert "is a setting" in refusal(stdin=f"{JSON[:-1]}, {member}}}")
+
+
+def test_what_only_speaks_of_an_option_is_a_title():
+    titles = "Scaled attention, part 2\nCausal mask: 2 tokens\nn = 2\ncausal = True\n# scale = 1\n"
+    assert run(stdin=titles + IDENTITY) == (0, IDENTITY_OUTPUT, "")
+    assert run(stdin=JSON[:-1] + ', "causal": true}').out == IDENTITY_OUTPUT

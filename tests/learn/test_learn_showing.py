@@ -100,3 +100,10 @@ def test_the_example_notebook_runs_and_its_exercise_can_be_solved():
     assert repr(mask) == "causal(window=3)"
     assert not report and "keepdims" in repr(report)
     assert run_cell(sources[-1].replace("sum(axis=1)", "sum(axis=1, keepdims=True)"), namespace)
+
+
+def test_the_future_stays_hidden_from_scores_below_the_classic_mask_value():
+    shown = learn.explain([[-1e5], [0]], [[1e5], [0]], [[3], [7]])
+    assert shown.steps.output.tolist() == [[3], [5]]
+    assert "-1e9 would not have hidden" in shown.render("markdown").replace("\\", "")
+    assert "-inf hides every later key" in str(shown)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..learn.exercise import CLASSIC_DECIMALS, CLASSIC_MASK_VALUE
+from ..learn.exercise import CLASSIC_DECIMALS
 from ..learn.limits import MAX_TIME_LIMIT, TIME_LIMIT
 from ..learn.words import quoted
 from .limits import MAX_DECIMALS
@@ -39,7 +39,7 @@ _ANY_SEED = -1
 class Arguments(argparse.Namespace):
     file: str
     scale: float | None
-    mask_value: float
+    mask_value: float | None
     window: int | None
     decimals: int
     output: str | None
@@ -139,9 +139,8 @@ def _build_parser() -> _Parser:
     add(
         "--mask-value",
         type=_mask_value,
-        default=CLASSIC_MASK_VALUE,
         metavar="X",
-        help="the score of a hidden key (default: -1e9; -inf masks exactly)",
+        help="the score of a hidden key (default: -1e9, or -inf where that would not hide it)",
     )
     add(
         "--window", type=_window, metavar="W", help="a query sees only its last W keys, its own too"

@@ -5,13 +5,14 @@ import sys
 from ..learn.exercise import Exercise, head_name
 from ..learn.labels import token_labels
 from .arguments import Arguments
-from .messages import CommandError
+from .messages import CommandError, report
 from .reading.matrices import Given
 from .reading.sources import read_inputs
 from .writing.files import check_destinations, write_text
 from .writing.result import text_lines, write_output
 
 _WRONG = 1
+_AS_WRITTEN = "That is with -1e9 taken literally, which lets hidden keys through on this input."
 
 
 def run(arguments: Arguments) -> int:
@@ -47,9 +48,7 @@ def run(arguments: Arguments) -> int:
 def _answer(arguments: Arguments, inputs: Given) -> int:
     from .solve import solve
 
-    whole = Exercise.classic(inputs.q, inputs.k, inputs.v)._replace(
-        mask_value=arguments.mask_value, window=arguments.window
-    )
+    whole = Exercise.classic(inputs.q, inputs.k, inputs.v)._replace(window=arguments.window)
     if arguments.scale is not None:
         whole = whole._replace(scale=arguments.scale)
     try:
@@ -58,7 +57,11 @@ def _answer(arguments: Arguments, inputs: Given) -> int:
         labels = token_labels(whole, arguments.tokens, "--tokens")
     except ValueError as error:
         raise CommandError(str(error)) from None
-    exercise = whole.head(head) if arguments.head else whole
+    literal = whole.head(head) if arguments.head else whole
+    if arguments.mask_value is None:
+        exercise, note = literal.sealed()
+    else:
+        exercise, note = literal._replace(mask_value=arguments.mask_value), ""
     if arguments.plot is not None:
         from .writing.plot import check_plottable, write_plot
 
@@ -69,6 +72,8 @@ def _answer(arguments: Arguments, inputs: Given) -> int:
         answer = read_answer(arguments.check, inputs.v.shape[-1])
 
     output = solve(exercise)
+    if note:
+        report("note", note)
 
     form = arguments.document_form()
     if arguments.output is not None and form is None:
@@ -78,12 +83,16 @@ def _answer(arguments: Arguments, inputs: Given) -> int:
     if arguments.explain:
         from ..learn.explanation import Explanation
 
-        steps = Explanation(whole, labels, head, arguments.decimals, inputs.is_projected)
+        whole = whole._replace(mask_value=exercise.mask_value)
+        steps = Explanation(whole, labels, head, arguments.decimals, inputs.is_projected, note)
         write_text(arguments.output if form else None, steps.render(form or "terminal"))
     if arguments.check is not None:
         from ..learn.checking.answer import judge_answer
 
         is_right, lines = judge_answer(answer, exercise, output)
+        if note and not is_right:
+            is_right, approval = judge_answer(answer, literal, solve(literal, warn=False))
+            lines = [*approval, _AS_WRITTEN] if is_right else lines
         print("\n" * (arguments.explain and not form) + "\n".join(lines))
         return 0 if is_right else _WRONG
     if arguments.output is None and not arguments.explain:

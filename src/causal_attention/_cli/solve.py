@@ -8,7 +8,7 @@ import numpy as np
 
 from .._api import attention
 from .._masks import causal
-from ..learn.exercise import LEAK, Exercise, head_name
+from ..learn.exercise import LEAK, Exercise, row_name
 from ..learn.words import compact
 from .messages import CommandError, report
 
@@ -17,13 +17,13 @@ _PROGRESS_STEPS = 100
 _LEAST_CHUNK = 256  # queries; fewer would leave threads idle
 
 
-def solve(exercise: Exercise) -> np.ndarray:
+def solve(exercise: Exercise, warn: bool = True) -> np.ndarray:
     with np.errstate(all="ignore"):
         output, lse = _attend(exercise)
         leaks = _add_hidden_keys(exercise, output, lse)
     if not np.isfinite(output).all():
         raise CommandError("the numbers overflow float64 on the way to the output; scale them down")
-    if leaks.any():
+    if warn and leaks.any():
         report("warning", _describe_leaks(exercise, leaks))
     return output
 
@@ -94,11 +94,10 @@ def _mean_outside(v: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndar
 
 def _describe_leaks(exercise: Exercise, leaks: np.ndarray) -> str:
     *head, row = map(int, np.unravel_index(leaks.argmax(), leaks.shape))
-    where = f"row {row + 1}" + (f" of {head_name(tuple(head))}" if head else "")
+    where = row_name(tuple(head), row)
     if others := int(leaks.sum()) - 1:
         where += f" and {others:,} more"
-    source = "the future" if exercise.window is None else "the future or keys outside the window"
     return (
-        f"{source} leaked into {where}, where no visible score is far above the mask value, "
-        f"{compact(exercise.mask_value)}; --mask-value=-inf is exact"
+        f"{exercise.hidden_keys()} leaked into {where}, where no visible score is far above the "
+        f"mask value, {compact(exercise.mask_value)}; without --mask-value the mask is exact"
     )

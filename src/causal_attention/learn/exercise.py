@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backends.reference import Steps, attention_steps
+from .words import compact
 
 Shape = tuple[int, ...]
 
@@ -14,6 +15,7 @@ CLASSIC_MASK_VALUE = -1e9
 CLASSIC_DECIMALS = 4
 TOLERANCE = 1.5e-4  # the classic decimals, give or take the last
 LEAK = sys.float_info.epsilon  # hidden keys with less weight than this are lost in rounding
+_NO_WEIGHT_BELOW = 750  # exp(-750) is 0 in float64
 _MAX_SCORE = sys.float_info.max / 4  # leaves room to subtract two scores
 
 
@@ -86,6 +88,29 @@ class Exercise(NamedTuple):
         shared = (*index[:-1], index[-1] // (self.q.shape[-3] // self.k.shape[-3]))
         return self._replace(q=self.q[index], k=self.k[shared], v=self.v[shared])
 
+    def sealed(self) -> tuple["Exercise", str]:
+        """The exercise masked exactly if its mask value lets a key through, and a note on that."""
+        for index in np.ndindex(self.q.shape[:-2]):
+            if (row := self.head(index)._first_leak()) is not None:
+                return self._replace(mask_value=-math.inf), (
+                    f"{compact(self.mask_value)} would not have hidden {self.hidden_keys()} from "
+                    f"{row_name(index, row)}, where no visible score is far above it; -inf is used"
+                )
+        return self, ""
+
+    def _first_leak(self) -> int | None:
+        """A row that scores its own key well above the mask value is safe, and most do."""
+        start, stop = self.visible_range()
+        own = (self.q * self.k[stop - 1]).sum(axis=-1) * self.scale
+        is_safe = (stop > 0) & (own > self.mask_value + _NO_WEIGHT_BELOW)
+        for row in np.flatnonzero(~is_safe & (stop - start < self.keys)).tolist():
+            if self.steps([row]).weights[~self.visible([row])].any():
+                return int(row)
+        return None
+
+    def hidden_keys(self) -> str:
+        return "the future" if self.window is None else "the future or keys outside the window"
+
     def steps(self, rows: slice | list[int] = slice(None)) -> Steps:
         """The textbook steps for some queries, in memory of rows x keys."""
         with np.errstate(all="ignore"):  # a mask value near -1e308 may overflow, to weight 0
@@ -97,6 +122,10 @@ class Exercise(NamedTuple):
                 mask_value=self.mask_value,
                 scale=self.scale,
             )
+
+
+def row_name(head: Shape, row: int) -> str:
+    return f"row {row + 1}" + (f" of {head_name(head)}" if head else "")
 
 
 def head_name(index: Shape) -> str:

@@ -34,6 +34,7 @@ class Explanation:
         head: Shape,
         decimals: int = CLASSIC_DECIMALS,
         is_projected: bool = False,
+        note: str = "",
     ) -> None:
         self._exercise, self._decimals = exercise.head(head), decimals
         self._shown = projections(self._exercise, labels) if is_projected else []
@@ -44,6 +45,8 @@ class Explanation:
         if exercise.heads > 1:
             heads = counted(exercise.heads, "head")
             self._summary.append(f"Of the {heads}, this is {head_name(head)}.")
+        if note:
+            self._summary.append(f"Note: {note}.")
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -87,7 +90,10 @@ def explain(
     exercise = Exercise.classic(*matrices)
     exercise.check_scores_fit()
     chosen = tuple(map(operator.index, head if isinstance(head, tuple) else (head,)))
-    return Explanation(exercise, token_labels(exercise, tokens), exercise.find_head(chosen))
+    index = exercise.find_head(chosen)
+    shown, note = exercise.head(index).sealed()
+    exercise = exercise._replace(mask_value=shown.mask_value)
+    return Explanation(exercise, token_labels(exercise, tokens), index, note=note)
 
 
 def _matrix(value: Any, name: str) -> np.ndarray:

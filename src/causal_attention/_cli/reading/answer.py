@@ -45,7 +45,7 @@ def parse_answer(text: str, width: int) -> Answer:
 
     if ":" in text or "=" in text:  # spares a long text of numbers the search
         text = _OWN_LABEL.sub("", text, count=1)
-    reader = RowReader(text, finite=False, take_block=take_block)
+    reader = RowReader(text, is_input=False, take_block=take_block)
     reader.subject, reader.width = "row 1 of the answer", width
     for row in reader:
         if not isinstance(row, Row):

@@ -18,7 +18,7 @@ from ...learn.words import counted, shortened
 from ..limits import MAX_NUMBERS
 from ..messages import CommandError
 from ..paths import suffix
-from .matrices import check_count, check_shapes, find_names, listed, mention_unused, to_finite
+from .matrices import check_count, check_shapes, check_unused, find_names, listed, to_finite
 
 _MAX_NPY_HEADER = 2**14  # NumPy itself refuses a header past 10,000 characters
 _MAX_NPY_BYTES = 8 * MAX_NUMBERS + _MAX_NPY_HEADER
@@ -39,7 +39,7 @@ def read_matrices(path: str) -> dict[str, np.ndarray]:
         names = find_names(stored)
         check_shapes({name: stored[key].shape() for name, key in names.items()})
         matrices = {name: to_finite(stored[key].read(), key) for name, key in names.items()}
-    mention_unused(stored, names)
+    check_unused(stored, names)
     return matrices
 
 

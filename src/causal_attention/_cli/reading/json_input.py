@@ -8,7 +8,8 @@ import numpy as np
 
 from ...learn.words import quoted, shortened
 from ..messages import CommandError
-from .matrices import find_names, mention_unused, to_finite
+from .matrices import check_unused, find_names, to_finite
+from .settings import objections_in
 
 
 def find_json(text: str) -> str | None:
@@ -19,6 +20,9 @@ def find_json(text: str) -> str | None:
     body = text[start.start() :].rstrip().rstrip("`\r\n")
     if not body.endswith("}") and not re.search(r'(?i)"[qx]"\s*:', body):
         return None  # a title above plain rows
+    for number, title in enumerate(text[: start.start()].splitlines(), 1):
+        for message in objections_in(title.partition("#")[0]):
+            raise CommandError(f"line {number}: {message}")
     return "\n" * text.count("\n", 0, start.start()) + body
 
 
@@ -33,7 +37,7 @@ def parse_json(text: str) -> dict[str, np.ndarray]:
         raise CommandError("the JSON is nested too deeply; expected lists of rows") from None
     names = find_names(stored)
     matrices = {name: _to_array(stored[key], key) for name, key in names.items()}
-    mention_unused(stored, names)
+    check_unused(stored, names)
     return matrices
 
 

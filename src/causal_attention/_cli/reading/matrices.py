@@ -11,6 +11,7 @@ from ...learn.exercise import Shape
 from ...learn.words import quoted
 from ..limits import MAX_NUMBERS
 from ..messages import CommandError, report
+from .settings import objection
 
 DIRECT = ("Q", "K", "V")
 PROJECTED = ("X", "Wq", "Wk", "Wv")
@@ -58,9 +59,15 @@ def find_names(stored: Collection[str]) -> dict[str, str]:
     return names
 
 
-def mention_unused(stored: Collection[str], names: Mapping[str, str]) -> None:
-    """A stored `scale` or `mask` might be thought to apply."""
-    if unused := [name for name in stored if name not in names.values()]:
+def check_unused(stored: Mapping[str, object], names: Mapping[str, str]) -> None:
+    """What else a file holds is passed over only if it does not change the formula."""
+    unused = {name: value for name, value in stored.items() if name not in names.values()}
+    members = list(unused.items())
+    for name, value in members:
+        if message := objection(name, value):
+            raise CommandError(message)
+        members += value.items() if isinstance(value, dict) else ()
+    if unused:
         *others, last = map(str.lower, names)
         report("warning", f"only {', '.join(others)} and {last} are read; ignored {listed(unused)}")
 

@@ -18,6 +18,7 @@ from ...learn.words import counted, quoted, shortened
 from ..messages import CommandError
 from .blocks import read_block
 from .cells import CellError, check_length, is_number, split_cells, to_numbers
+from .settings import objections_in
 
 _MAX_DEPTH = 4  # (batch, heads, tokens, dim)
 
@@ -56,7 +57,7 @@ class RowReader:
     def __init__(
         self,
         text: str,
-        finite: bool = True,
+        is_input: bool = True,
         name: str = DIRECT_NAME,
         take_block: Callable[[np.ndarray, str], bool] | None = None,
     ) -> None:
@@ -75,7 +76,7 @@ class RowReader:
         self.line = 0  # the last one with anything on it
         self.shape: tuple[int, ...] = ()  # of the last outermost brackets, less the last axis
         self._text = text
-        self._finite = finite
+        self._is_input = is_input  # an answer may hold NaN, and say how it was made
         self._calls = 0
         self._opened: list[int] = []  # the line of each open bracket...
         self._children: list[int] = []  # ...and how many lists it holds so far
@@ -95,17 +96,23 @@ class RowReader:
             if lone := self._lone_label.fullmatch(line):
                 line = lone[1] + ":"
             if not started and self._is_title(line):
+                self._refuse_settings(line)
                 self.title = number, shortened(line.strip(), 100)
                 continue
             started = True
             try:
                 yield from self._read_line(line)
             except CellError as error:
+                self._refuse_settings(line)
                 raise self.error(f"{self.subject} {error}") from None
         self._check_closed()
 
     def error(self, message: str, line: int | None = None) -> CommandError:
         return CommandError(f"line {line or self.line}: {message}")
+
+    def _refuse_settings(self, line: str) -> None:
+        for message in objections_in(line) if self._is_input else ():
+            raise self.error(message)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines less their comments, and less the blocks that were taken."""
@@ -152,7 +159,7 @@ class RowReader:
         cells = split_cells(text, self.width, bool(self._opened))
         if not cells:
             return
-        numbers = to_numbers(cells, self._finite)
+        numbers = to_numbers(cells, finite=self._is_input)
         if not self._opened:
             semicolons = text.strip(" \t,;").count(";")
             yield Row(self.line, cells, numbers, 0, 0 < semicolons < len(cells) - 1)
