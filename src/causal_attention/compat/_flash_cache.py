@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arrays import check_integer
 from .._masks import placed
 from .._plan import Source, reads_in_place
-from .._torch_internals import ON_HOST, is_watched
+from .._torch_internals import ON_HOST, has_tangents, is_watched
 from . import _rotary as rotary
 from ._arguments import check_floats, in_pages, read_block_table, read_per_row
 from ._flash import PAGES, ROWS, attend, empty_results, plan_for_pool
@@ -66,6 +66,10 @@ def flash_attn_with_kvcache(
     call: Any = _append_and_attend
     places = [cache_seqlens, cache_batch_idx, cache_leftpad, block_table]
     if is_watched():  # the lengths are read on the host, so the whole call is one operator
+        if has_tangents(q, k_cache, v_cache, k, v):  # it would drop them in silence
+            raise NotImplementedError(
+                "flash_attn_with_kvcache has no forward-mode derivative; expected flash_attn_func"
+            )
         call, window_size = _READ if k is None else _APPEND, window_as_tensor(window_size)
         places = [x if x is None else as_operand(x, _PLACES[i]) for i, x in enumerate(places)]
     out, lse = call(
