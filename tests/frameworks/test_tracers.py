@@ -27,6 +27,11 @@ def arguments(variant):
     return *torch.randn(3, 2, 2, TOKENS, 8), valid, key // 4 * variant, torch.tensor(1 + variant)
 
 
+def learning(variant):
+    q, k, v, *rest = arguments(variant)
+    return *(x.detach().requires_grad_() for x in (q, k, v)), *rest
+
+
 def edges(number):
     return torch.arange(3).clamp(max=1) * number + torch.arange(3) // 2 * (TOKENS - number)
 
@@ -220,8 +225,9 @@ def test_a_replay_follows_new_inputs_and_masks(name, tracer):
     if name == "joined" and tracer in ("compile", "export"):
         skip_before("torch", "2.9")  # Dynamo cannot trace `&` between objects
     function = ENTRY_POINTS[name]
-    replay = TRACERS[tracer](function, arguments(0))
-    assert_equal(replay(*arguments(1)), function(*arguments(1)))
+    given = learning if tracer == "compile" else arguments  # one compilation serves both checks
+    replay = TRACERS[tracer](function, given(0))
+    assert_equal(replay(*given(1)), function(*given(1)))
     torch.testing.assert_close(*(with_gradients(f)(*arguments(1)) for f in (replay, function)))
 
 
@@ -244,10 +250,19 @@ def test_a_replay_follows_new_lengths_and_pages(name, tracer):
 def test_traced_pages_take_gradients(tracer):
     function = with_gradients(packed_pages)
     if tracer == "compile":
-        replay = with_gradients(compiled(packed_pages, arguments(0)))
+        replay = with_gradients(compiled(packed_pages, learning(0)))
     else:
         replay = TRACERS[tracer](function, arguments(0))
     torch.testing.assert_close(replay(*arguments(1)), function(*arguments(1)))
+
+
+def test_an_operator_that_reads_lengths_loses_no_tangent():
+    q, *rest = arguments(1)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: INFERENCE["flash, cached"](q, *rest), (q,), (q,))
+    found = torch.func.jvp(lambda q: packed_pages(q, *rest), (q,), (q,))[1]
+    expected = torch.autograd.functional.jvp(lambda q: packed_pages(q, *rest), q, q)[1]
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.slow
