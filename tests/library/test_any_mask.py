@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import needs, random_inputs
 from torch.nn.attention.flex_attention import and_masks, create_mask
 
 from causal_attention import Mask, attention, bidirectional, causal
+from causal_attention._arrays import framework_name
 from causal_attention._masks import fingerprint, lower, part_of, sees
 
 QUERIES, KEYS = 140, 270
@@ -20,7 +22,7 @@ MASKS = [
     causal(),
     causal(window=30, keep_first=4),
     causal(window=50, keep_first=9, offset=100),
-    causal(prefix=[3, 200], window=20),
+    causal(prefix=[3, 200], window=20, valid=np.arange(KEYS) >= 7),
     bidirectional(window=(90, 5)),
     bidirectional(documents=np.arange(KEYS) // 70, valid=RANDOM[:, 0, 0]),
     Mask.from_bounds(np.arange(QUERIES)[::-1], KEYS, expiry=np.arange(KEYS)),
@@ -81,7 +83,7 @@ def test_a_rule_gets_the_arrays_of_like(framework):
     table = pytest.importorskip(framework).asarray(RANDOM)
 
     def rule(b, h, i, j):
-        assert type(i) is type(j) is type(table)
+        assert framework_name(i) == framework_name(j) == framework_name(table)
         return table[b, h, i, j]
 
     mask = Mask.from_function(rule, QUERIES, KEYS, batch=2, heads=3, like=table)
@@ -109,6 +111,64 @@ TABLE, DOCUMENTS = torch.tensor(RANDOM), torch.arange(KEYS) // 60
 def test_a_flex_attention_rule_works_unchanged(rule, like):
     mask = Mask.from_function(rule, QUERIES, KEYS, batch=2, heads=3, like=like)
     np.testing.assert_array_equal(by_head(mask), create_mask(rule, 2, 3, QUERIES, KEYS, "cpu"))
+
+
+@pytest.mark.parametrize("like", [None, TABLE, jnp.zeros(1)], ids=["numpy", "torch", "jax"])
+def test_a_rule_that_reads_b_or_h_needs_their_number(like):
+    ids = np.array([[0, 0, 1, 1], [0, 0, 1, 1], [0, 1, 1, 1]])
+    ids = ids if like is None else torch.tensor(ids) if like is TABLE else jnp.asarray(ids)
+    with pytest.raises(ValueError, match="rule reads b, but batch is not given"):
+        Mask.from_function(lambda b, h, i, j: ids[b, i] == ids[b, j], 4, 4, heads=2, like=like)
+    for rule in (lambda b, h, i, j: i - j < 2 + h // 8, lambda b, h, i, j: (h == 9) | (i >= j)):
+        with pytest.raises(ValueError, match="rule reads h, but heads is not given"):
+            Mask.from_function(rule, 4, 4, like=like)
+
+
+def test_a_table_of_one_row_and_joined_flex_rules_need_no_batch():
+    ids = DOCUMENTS[None]
+    expected = causal(documents=DOCUMENTS).to_dense(KEYS, KEYS)
+    for rule in (
+        lambda b, h, i, j: (ids[b, i] == ids[b, j]) & (i >= j),
+        and_masks(lambda b, h, i, j: i >= j, lambda b, h, i, j: DOCUMENTS[i] == DOCUMENTS[j]),
+    ):
+        found = Mask.from_function(rule, KEYS, KEYS).to_dense(KEYS, KEYS)
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("tokens", [8, KEYS])
+def test_a_rule_that_reduces_is_right_or_refused(tokens):
+    table = np.ones((tokens, 3), int)
+    table[5] = 0
+    expected = np.tri(tokens, dtype=bool) & (np.arange(tokens) != 5)[:, None]
+    for rule in (
+        lambda b, h, i, j: (j <= i) & (table[i].max() > 0),
+        lambda b, h, i, j: (j <= i) & table[j].any(),
+    ):
+        with pytest.raises(ValueError, match="Give a reduction its axis"):
+            Mask.from_function(rule, tokens, tokens)
+    on_jax = jnp.asarray(table)
+    for rule, like in (
+        (lambda b, h, i, j: (j <= i) & (table[i].max(axis=-1) > 0), None),
+        (lambda b, h, i, j: (j <= i) & (on_jax[i].max() > 0), None),
+        (lambda b, h, i, j: (j <= i) & (on_jax[i].max() > 0), on_jax),
+    ):
+        found = Mask.from_function(rule, tokens, tokens, like=like).to_dense(tokens, tokens)
+        np.testing.assert_array_equal(found[0], expected)
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+def test_three_axes_are_refused_where_they_could_be_the_batch(queries):
+    mask = causal(valid=np.arange(8) >= [[0], [3]])
+    visible, (q, k, v) = mask.to_dense(queries, 8), random_inputs(0, queries, 8, batch=2, heads=2)
+    for made in (Mask.from_dense(visible), causal() & Mask.from_dense(torch.tensor(visible))):
+        with pytest.raises(ValueError, match=r"ambiguous for a batch of 2.*visible\[:, None\]"):
+            attention(q, k, v, mask=made)
+    found = attention(q, k, v, mask=Mask.from_dense(visible[:, None]))
+    np.testing.assert_array_equal(found, attention(q, k, v, mask=mask))
+    by_heads = attention(q[0], k[0], v[0], mask=Mask.from_dense(visible))
+    np.testing.assert_array_equal(
+        by_heads, attention(q, k, v, mask=Mask.from_dense(visible[None]))[0]
+    )
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0), (1, 1)])

@@ -182,6 +182,28 @@ def test_half_precision_storage_under_float32_queries(dtype):
     assert_same_bits(paged.attend(q, k, v, [paged.add()]), expected)
 
 
+@pytest.mark.parametrize("step", [1, 50])
+def test_kept_keys_count_from_the_first_real_key_of_each_row(step, tmp_path):
+    q, k, v = random_inputs(0, 450, 450, batch=3)
+    valid, pattern = np.arange(450) >= [[0], [8], [150]], {"window": 6, "keep_first": 4}
+    cache, outs = KVCache(**pattern), []
+    for first in range(0, 450, step):
+        new = [x[:, :, first : first + step] for x in (q, k, v)]
+        outs.append(cache.attend(*new, mask=causal(valid=valid[:, : first + step])))
+        if first == 400:
+            cache.save(tmp_path / "cache")
+            cache = KVCache.load(tmp_path / "cache")
+    expected = attention(q, k, v, mask=causal(**pattern, valid=valid))
+    np.testing.assert_array_equal(np.concatenate(outs, 2), expected)
+    assert cache.read()[0].shape[2] < 450
+
+    new = [x[:, :, :1] for x in (q, k, v)]
+    with pytest.raises(ValueError, match=r"starts at key 200.*padding in every call"):
+        cache.attend(*new, mask=causal(valid=np.arange(451) >= 200))
+    with pytest.raises(ValueError, match="no chunk or documents"):
+        cache.attend(*new, mask=causal(**pattern, documents=np.arange(451) // 200))
+
+
 def test_a_window_bounds_memory_and_appending_seldom_copies():
     step = random_inputs(0, 1, 1, 64)
     windowed, growing, stores = KVCache(window=16, keep_first=4), KVCache(), []

@@ -4,12 +4,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_matches_reference, random_inputs, seeds
 
 from causal_attention import Mask, attention, bidirectional, causal
 from causal_attention._backends.reference import attention_steps
+from causal_attention._masks import dense_in_graph, lower
 
 
 def sees(b, i, j, queries, keys, options):
@@ -23,15 +25,17 @@ def sees(b, i, j, queries, keys, options):
     valid, documents = list(for_row("valid", [True] * keys, 1)), for_row("documents", None, 1)
     if not valid[j]:
         return False
-    if j < for_row("prefix", 0, 0):
-        return True
-    if j > p or (j <= p - options.get("window", np.inf) and j >= options.get("keep_first", 0)):
+    if documents is not None and len(set(documents[j : max(p + 1, 0)])) != 1:
         return False
-    if "chunk" in options:
-        first = valid.index(True)
-        if (j - first) // options["chunk"] != (p - first) // options["chunk"]:
-            return False
-    return documents is None or len(set(documents[j : p + 1])) == 1
+    own = [x for x in range(j + 1) if documents is None or len(set(documents[x : j + 1])) == 1]
+    first = next(x for x in own if valid[x])
+    if j - first < for_row("prefix", 0, 0):
+        return True
+    is_kept = j - first < options.get("keep_first", 0)
+    if j > p or (j <= p - options.get("window", np.inf) and not is_kept):
+        return False
+    chunk = options.get("chunk")
+    return chunk is None or (j - first) // chunk == (p - first) // chunk
 
 
 @st.composite
@@ -52,7 +56,8 @@ def patterns(draw, most):
         optional["offset"] = per_row(st.integers(-most, most))
     else:
         optional["documents"] = per_key(lambda shape: (rng.random(shape) < 0.2).cumsum(-1) % 2)
-        optional |= {"chunk": size, "offset": per_row(st.integers(-most, keys - queries))}
+        optional[draw(st.sampled_from(["chunk", "keep_first"]))] = size
+        optional["offset"] = per_row(st.integers(-most, keys - queries))
     return queries, keys, draw(st.fixed_dictionaries({}, optional=optional))
 
 
@@ -70,6 +75,45 @@ def test_every_combination_follows_its_definition(pattern):
     np.testing.assert_array_equal(
         np.broadcast_to(dense, (2, queries, keys)), by_predicate(*pattern)
     )
+
+
+@settings(max_examples=200)
+@given(patterns(9))
+def test_the_graph_for_onnx_follows_the_same_definition(pattern):
+    queries, keys, options = pattern
+    if keys:
+        q, k = torch.empty(2, 1, queries, 1), torch.empty(2, 1, keys, 1)
+        visible = dense_in_graph(causal(**options), q, k)[0][:, 0].expand(2, queries, keys)
+        np.testing.assert_array_equal(visible, by_predicate(*pattern))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 6, "keep_first": 4}, {"chunk": 7}, {"prefix": 5}, {"prefix": 9, "window": 3}],
+    ids=str,
+)
+def test_a_padded_row_or_packed_document_gives_what_it_gives_alone(options):
+    q, k, v = random_inputs(0, 400, 400, dtype=float)
+    key = np.arange(400)
+    layouts = [({"valid": key >= 130}, [slice(130, 400)])]
+    if "prefix" not in options:
+        packed = {"documents": key >= 150, "valid": key % 150 >= 8 * (key < 300)}
+        layouts.append((packed, [slice(8, 150), slice(158, 400)]))
+    for layout, spans in layouts:
+        out = attention(q, k, v, mask=causal(**options, **layout))
+        for span in spans:
+            alone = attention(*(x[:, :, span] for x in (q, k, v)), mask=causal(**options))
+            np.testing.assert_allclose(out[:, :, span], alone, atol=1e-12)
+
+
+def test_kept_keys_among_documents_need_no_tiles():
+    tokens, documents = 2**16, np.arange(2**16) // 5000
+    for mask in (
+        causal(window=512, keep_first=4) & causal(documents=documents),
+        causal(window=512, keep_first=4) & causal(window=300, keep_first=9),
+        causal(window=512, keep_first=4, documents=documents),
+    ):
+        assert lower(mask, tokens, tokens).tiles is None
 
 
 @settings(max_examples=150)
@@ -153,6 +197,8 @@ def test_a_million_tokens_in_a_window_take_linear_memory():
         (lambda: Mask.from_bounds(0, 4, [1.5] * 4), TypeError, "expiry holds float64"),
         (lambda: Mask.from_bounds(0, 4, [1]), ValueError, "expiry has length 1"),
         (lambda: np.ones((4, 4), bool), TypeError, "mask is a ndarray.*bias"),
+        (lambda: lambda b, h, i, j: i >= j, TypeError, "mask is a function.*Mask.from_function"),
+        (lambda: causal, TypeError, r"Call it: mask=causal\(\)"),
     ],
 )
 def test_a_bad_mask_is_refused_by_name(build, error, words):

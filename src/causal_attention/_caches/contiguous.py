@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, check_integer, framework_name
-from .._masks import Mask, causal, window_of, within_window
+from .._masks import Mask, causal, first_real_keys, window_of, within_window
 from .files import FilePath, load_histories, save_histories
 from .forms import Form, as_record, check_storage_types
 from .history import ROLLBACK, History
@@ -122,12 +122,16 @@ class KVCache:
 
     def _adopt(self, history: History) -> None:
         self._history = history
-        self._mask = causal(window=history.window or None, keep_first=history.kept)
+        self._mask = causal(
+            window=history.window or None, keep_first=history.kept - history.padding
+        )
 
     def _extended(self, call: CacheCall) -> History:
-        window = self._history.window
+        history, window = self._history, self._history.window
+        if history.kept:
+            history = history.keeping_from(first_real_keys(call.plan.options.mask), call.plan.keys)
         needed_from = len(self) - ROLLBACK - window + 1 if window else 0
-        return self._history.extended(call.k, call.v, needed_from, call.caller, call.plan.rank)
+        return history.extended(call.k, call.v, needed_from, call.caller, call.plan.rank)
 
 
 def _first_release_contents(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -78,6 +78,8 @@ def _read_layer(file: Any, index: int, described: dict[str, Any]) -> History:
     ]
     _require(all(type(x) is int and 0 <= x < 2**62 for x in counts), "a count is no whole number")
     _require(not dropped or (window and kept + dropped <= length), "it drops keys that it lacks")
+    padding = described.get("padding", 0)
+    _require(type(padding) is int and 0 <= padding <= kept, "its padding is not among its keys")
     _require(all(x is None or x in BITS for x in described["types"]), "a type is unknown")
     records: Records = {}
     if described["form"] is None:

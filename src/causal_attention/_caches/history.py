@@ -21,11 +21,12 @@ class History(NamedTuple):
 
     types: StorageTypes
     window: int = 0
-    kept: int = 0  # first keys that outlast the window
+    kept: int = 0  # first keys that outlast the window, with any padding before them
     store: Any = None  # a BlockStore or a TensorStore, once there have been tokens
     length: int = 0
     dropped: int = 0  # how many keys, straight after the kept ones, have been let go
     gap: int = 0  # of those, how many have no row: whole blocks
+    padding: int = 0  # of the kept keys, how many are there for rows that start with padding
 
     @property
     def nbytes(self) -> int:
@@ -60,10 +61,22 @@ class History(NamedTuple):
                 needed_from, added
             ):
                 found = found.without_keys_before(needed_from)._with_room(added)
-        types, window, kept, store, length, dropped, gap = found  # `_replace` is slow
-        found = History(types, window, kept, store, length + added, dropped, gap)
+        types, window, kept, store, length, dropped, gap, padding = found  # `_replace` is slow
+        found = History(types, window, kept, store, length + added, dropped, gap, padding)
         found.store.write(found._placement(), k, v, self.length)
         return found
+
+    def keeping_from(self, first_keys: np.ndarray, keys: int) -> "History":
+        """Keeps each row's first real keys, of `keys` in all. A row may not have begun yet."""
+        if not self.dropped:
+            more = max(int(first_keys.max()) - self.padding, 0)
+            return self._replace(kept=self.kept + more, padding=self.padding + more)
+        if (first := first_keys[first_keys < keys].max(initial=0)) > self.padding:
+            raise ValueError(
+                f"mask has a row that starts at key {first}, and the window has let go of the keys "
+                "that keep_first needs there; expected the padding in every call from the first"
+            )
+        return self
 
     def without_keys_before(self, key: int) -> "History":
         """Apart from the kept ones. Their memory goes once it is most of the store's."""
@@ -119,6 +132,8 @@ class History(NamedTuple):
         described = {
             name: getattr(self, name) for name in ("types", "window", "kept", "length", "dropped")
         }
+        if self.padding:
+            described["padding"] = self.padding
         if self.store is None:
             return described | {"form": None}, {}
         records = {
@@ -132,6 +147,7 @@ class History(NamedTuple):
         cls, described: dict[str, Any], records: Records, device: Any = None
     ) -> "History":
         fields = {name: described[name] for name in ("window", "kept", "length", "dropped")}
+        fields["padding"] = described.get("padding", 0)
         found = cls((described["types"][0], described["types"][1]), **fields)
         if described["form"] is None:
             return found

@@ -16,6 +16,7 @@ drawing.py      its picture in a notebook
 from .bounds import Bounds, as_arrays, visible_within
 from .derived import (
     fingerprint,
+    first_real_keys,
     goes_by_position,
     part_of,
     placed,
@@ -35,6 +36,7 @@ from .mask import (
     bidirectional,
     causal,
     check_fit,
+    check_is_mask,
     lower,
 )
 from .operands import ARRAYS, from_operands, to_operands
@@ -57,8 +59,10 @@ __all__ = [
     "bidirectional",
     "causal",
     "check_fit",
+    "check_is_mask",
     "dense_in_graph",
     "fingerprint",
+    "first_real_keys",
     "from_operands",
     "goes_by_position",
     "lower",

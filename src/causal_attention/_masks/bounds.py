@@ -1,5 +1,6 @@
 """Lowers a pattern's names (window, chunk, documents...) to the one form that kernels know."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,39 +53,42 @@ def _lower_alone(pattern: Pattern, queries: int, keys: int) -> Bounds:
     position = pattern.positions
     if position is None:
         position = np.arange(queries) + _per_row(offset)
-    first_key: Any = 0
+    # The keys of each query's row, packed sequence or document.
+    first_key, end_key = _per_row(0), _per_row(OPEN)
     if is_packed := pattern.query_edges is not None and queries:
         first_key, end_key, aligned = locate_queries(pattern, queries, keys)
         position = aligned if pattern.aligned else position
-    start = position - window + 1 if pattern.window else np.zeros((1, 1), np.int64)
+    start = position - window + 1 if pattern.window else _per_row(0)
     stop = position + reach
-    kept = pattern.keep_first
-    expiry = None if pattern.expiry is None else _rows(pattern.expiry)
-
     if pattern.start is not None:
         _check_within_keys(pattern, keys)
         start, stop = _rows(pattern.start), _rows(pattern.stop)
-    if pattern.chunk:
-        origin = np.maximum(first_key, _first_valid_key(pattern.valid))
-        start = np.maximum(start, position - (position - origin) % pattern.chunk)
+    if is_packed and not pattern.aligned:
+        _check_covered(pattern, np.minimum(stop[-1], keys), end_key[-1])
     if pattern.documents is not None and queries:
         first, end = _own_document(_rows(pattern.documents), position)
-        start, stop = np.maximum(start, first), np.minimum(stop, end)
-    if is_packed:
-        if not pattern.aligned and np.minimum(stop[-1], keys).max(initial=0) > end_key[-1].max():
-            raise ValueError(
-                f"the packed sequences end at key {pattern.key_edges[-1]}; "
-                "expected them to cover the cached keys too"
-            )
+        first_key, end_key = np.maximum(first_key, first), np.minimum(end_key, end)
+
+    kept, expiry = pattern.keep_first, None if pattern.expiry is None else _rows(pattern.expiry)
+    has_parts = is_packed or pattern.documents is not None
+    if pattern.chunk or pattern.prefix is not None or kept:
+        origin = _first_valid_key(pattern.valid, first_key)
+        if pattern.chunk:
+            start = np.maximum(start, position - (position - origin) % pattern.chunk)
+        lasting = _per_row(kept)
+        if pattern.prefix is not None:
+            prefix = _per_row(pattern.prefix)
+            stop, lasting = np.maximum(stop, origin + prefix), np.maximum(lasting, prefix)
+        if not pattern.window and pattern.start is None:
+            kept = 0
+        elif lasting.any() and (has_parts or origin.any() or pattern.prefix is not None):
+            # `kept` is one number for all queries, so expiry says who sees the keys below it.
+            lasts = _among_first(origin, lasting, keys)
+            kept = int(np.flatnonzero(lasts.any(0)).max(initial=-1)) + 1
+            limits = (_per_query(x, queries) for x in (first_key, np.maximum(start, first_key)))
+            expiry = np.where(lasts, *(_passed_by(x, keys) for x in limits))
+    if has_parts:
         start, stop = np.maximum(start, first_key), np.minimum(stop, end_key)
-    if pattern.prefix is not None:
-        prefix = _per_row(pattern.prefix)
-        stop = np.maximum(stop, prefix)
-        if pattern.window:
-            # Rows differ in how many keys outlast the window, so the window moves into expiry.
-            key = np.arange(keys, dtype=np.int64)
-            expiry = np.where(key < np.maximum(prefix, kept), FAR, key + window - _per_row(offset))
-            start, kept = np.zeros_like(start), 0
     if pattern.valid is not None:
         expiry = np.where(_rows(pattern.valid), _per_row(FAR) if expiry is None else expiry, 0)
 
@@ -99,18 +103,23 @@ def _intersect(first: Bounds, second: Bounds, queries: int, keys: int) -> Bounds
             start=max(first.start, second.start), stop=min(first.stop, second.stop)
         )
     first, second = as_arrays(first, queries), as_arrays(second, queries)
-    kept, start, pairs = first.kept, np.maximum(first.start, second.start), second[5:]
+    kept, start = first.kept, np.maximum(first.start, second.start)
+    expiries = [x.expiry for x in (first, second) if x.expiry is not None]
     if second.start.max(initial=0) <= second.kept:  # its start hides nothing
         start = first.start
     elif first.start.max(initial=0) <= first.kept:
         kept, start = second.kept, second.start
-    elif first.kept != second.kept and keys:  # that leaves three ranges of keys, and bounds say two
-        start, pairs = first.start, tiles_within(second, slice(0, queries), slice(0, keys))
-    expiry = first.expiry if second.expiry is None else second.expiry
-    if first.expiry is not None:
-        expiry = np.minimum(first.expiry, expiry)
-    stop = np.minimum(first.stop, second.stop)
-    return Bounds(start, stop, first.position, kept, expiry, *tiles.common_tiles(first[5:], pairs))
+    elif first.kept != second.kept:
+        # That leaves three ranges of keys, and bounds say two. Only a window keeps first keys,
+        # and its start never falls, so expiry can stand in for it.
+        other, window = sorted((first, second), key=lambda bounds: bounds.kept)
+        kept, start = other.kept, other.start
+        expiries.append(
+            np.where(np.arange(keys) < window.kept, FAR, _passed_by(window.start, keys))
+        )
+    expiry = functools.reduce(np.minimum, expiries) if expiries else None
+    stop, pairs = np.minimum(first.stop, second.stop), tiles.common_tiles(first[5:], second[5:])
+    return Bounds(start, stop, first.position, kept, expiry, *pairs)
 
 
 def as_arrays(bounds: Bounds, queries: int) -> Bounds:
@@ -164,8 +173,37 @@ def _check_within_keys(pattern: Pattern, keys: int) -> None:
             raise ValueError(f"{name} reaches {np.max(bound)}; expected at most the {keys} keys")
 
 
-def _first_valid_key(valid: np.ndarray | None) -> Any:
-    return 0 if valid is None or not valid.size else _per_row(valid.argmax(axis=-1))
+def _check_covered(pattern: Pattern, stop: np.ndarray, end_key: np.ndarray) -> None:
+    if stop.max(initial=0) > end_key.max():
+        raise ValueError(
+            f"the packed sequences end at key {pattern.key_edges[-1]}; "
+            "expected them to cover the cached keys too"
+        )
+
+
+def _first_valid_key(valid: np.ndarray | None, first_key: np.ndarray) -> np.ndarray:
+    """The first from each `first_key` on. Any key will do where there is none."""
+    if valid is None or not valid.size:
+        return first_key
+    if not first_key.any():
+        return _per_row(valid.argmax(axis=-1))
+    keys = valid.shape[-1]
+    following = np.where(_rows(valid), np.arange(keys, dtype=np.int64), keys)
+    following = np.minimum.accumulate(following[:, ::-1], axis=1)[:, ::-1]
+    return np.take_along_axis(following, np.minimum(first_key, keys - 1), axis=1)
+
+
+def _among_first(origin: np.ndarray, count: np.ndarray, keys: int) -> np.ndarray:
+    """Booleans (batch or 1, keys): the `count` keys from each `origin` on."""
+    latest = np.full((len(origin), keys + 1), -OPEN, np.int64)
+    np.put_along_axis(latest, np.minimum(origin, keys), origin, axis=1)
+    return np.asarray(np.arange(keys) < np.maximum.accumulate(latest[:, :keys], axis=1) + count)
+
+
+def _passed_by(start: np.ndarray, keys: int) -> np.ndarray:
+    """For each key, the first query whose `start`, which never falls, lies past it."""
+    found = [np.searchsorted(row, np.arange(keys), side="right") for row in start]
+    return np.array(found, np.int64).reshape(len(start), keys)
 
 
 def _own_document(documents: np.ndarray, position: np.ndarray) -> tuple[Any, Any]:

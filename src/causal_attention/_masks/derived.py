@@ -30,11 +30,22 @@ def within_window(mask: Mask, limit: Mask) -> Mask:
         )
     if pattern.window and (pattern.window > window or pattern.keep_first > kept):
         raise ValueError(f"mask is {mask!r}; expected it within the cache's {limit!r}")
-    if pattern.window:
-        return mask
-    if kept and (pattern.chunk or pattern.documents is not None):
-        raise ValueError(f"mask is {mask!r}; keep_first with chunk or documents is undefined")
-    return Mask(pattern._replace(window=window, keep_first=kept))
+    if not pattern.window:
+        pattern = pattern._replace(window=window, keep_first=kept)
+    if pattern.keep_first and (pattern.chunk or pattern.documents is not None):
+        raise ValueError(
+            f"mask is {mask!r}; a cache with keep_first holds the first keys of each row, and "
+            "expects no chunk or documents. Use a cache without a window"
+        )
+    return mask if mask._pattern.window else Mask(pattern)
+
+
+def first_real_keys(mask: Mask) -> np.ndarray:
+    """Where each row's `keep_first` counts from. A row of padding alone gives its length."""
+    valid = with_values(mask._pattern).valid
+    if valid is None or not valid.size:
+        return np.zeros(1, np.int64)
+    return np.atleast_1d(np.where(valid.any(-1), valid.argmax(-1), valid.shape[-1]))
 
 
 def goes_by_position(mask: Mask) -> bool:

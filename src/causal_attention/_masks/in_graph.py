@@ -54,42 +54,44 @@ def _from_bounds(pattern: Pattern, q: Any, k: Any) -> tuple[Any, Any]:
     position = query + per_row(keys - queries if pattern.offset is None else pattern.offset)
     if pattern.positions is not None:
         position = per_query(pattern.positions)
-    # As in `Bounds`: the first keys outlast the limits below, but not those above.
-    below, above, origin = [], [], torch.zeros_like(key[..., :1])
+    own = torch.ones_like(key, dtype=torch.bool)  # the real keys of its row, sequence or document
     if pattern.query_edges is not None:
         token = query + queries * torch.arange(q.shape[0], device=q.device)[:, None, None]
-        origin, end, aligned = _own_sequence(pattern, token, (token - query) // queries * keys)
+        first, end, aligned = _own_sequence(pattern, token, (token - query) // queries * keys)
         position = aligned if pattern.aligned else position
-        below.append(key >= origin)
-        above.append(key < end)
+        own = (key >= first) & (key < end)
     ahead = key - position
+    if pattern.documents is not None:
+        ids = per_key(pattern.documents).long()
+        runs = (ids != torch.cat([ids[..., :1], ids[..., :-1]], -1)).long().cumsum(-1)
+        own = own & (runs == (runs * (ahead == 0)).sum(-1, keepdim=True)) & (position >= 0)
+    if pattern.valid is not None:
+        own = own & per_key(pattern.valid).bool()
+
+    def from_origin(index: Any) -> Any:
+        return index - own.int().argmax(-1, keepdim=True)
+
+    # As in `Bounds`: the first keys outlast the limits below, but not those above.
+    below, above = [], []
     if pattern.start is not None:
         below.append(key >= per_query(pattern.start))
         above.append(key < per_query(pattern.stop))
     else:
         below += [ahead > -min(pattern.window, _NEVER)] if pattern.window else []
         above += [ahead <= min(pattern.ahead, _NEVER)] if pattern.ahead != OPEN else []
-    valid = None if pattern.valid is None else per_key(pattern.valid).bool()
     if pattern.chunk:
-        if valid is not None:
-            origin = torch.maximum(origin, valid.int().argmax(-1, keepdim=True))
-        below.append(key >= position - (position - origin) % pattern.chunk)
-    if pattern.documents is not None:
-        ids = per_key(pattern.documents).long()
-        runs = (ids != torch.cat([ids[..., :1], ids[..., :-1]], -1)).long().cumsum(-1)
-        own = (runs * (ahead == 0)).sum(-1, keepdim=True)
-        above.append((runs == own) & (position >= 0))
+        below.append(key >= position - from_origin(position) % pattern.chunk)
+    if pattern.keep_first:
+        below = [limit | (from_origin(key) < pattern.keep_first) for limit in below]
 
     visible = torch.ones_like(ahead, dtype=torch.bool)
-    for limit in below:
-        visible = visible & (limit | (key < pattern.keep_first) if pattern.keep_first else limit)
-    for limit in above:
+    for limit in below + above:
         visible = visible & limit
     if pattern.prefix is not None:
-        visible = visible | (key < per_row(pattern.prefix))
+        visible = visible | (from_origin(key) < per_row(pattern.prefix))
     if pattern.expiry is not None:
         visible = visible & (query < per_key(pattern.expiry))
-    return visible if valid is None else visible & valid, ahead
+    return visible & own, ahead
 
 
 def _own_sequence(pattern: Pattern, token: Any, row_start: Any) -> tuple[Any, Any, Any]:

@@ -63,8 +63,11 @@ class Mask:
     def from_dense(cls, visible: Any) -> "Mask":
         """Any pattern, from booleans that broadcast to (batch, heads, queries, keys).
 
-        True is visible, and no causality is added. Hidden tiles cost nothing.
+        True is visible, and no causality is added. Hidden tiles cost nothing. Three axes are
+        (heads, queries, keys), and a call whose batch they could also mean refuses them.
         """
+        if callable(visible):
+            raise TypeError("visible is a function; expected booleans. Use Mask.from_function")
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             visible = sys.modules["torch"].as_tensor(visible)
         if not (is_unread := _arrays.is_operand(visible)):
@@ -79,11 +82,14 @@ class Mask:
                 f"visible has shape {tuple(visible.shape)}; expected one that broadcasts to "
                 "(batch, heads, queries, keys)"
             )
+        may_be_batch = visible.ndim == 3 and visible.shape[0] > 1
         visible = _arrays.with_four_axes(visible)
-        if is_unread or min(visible.shape[2:]) == 1 or not visible.size:
-            return build_mask(Pattern(ahead=OPEN, dense=visible))
         _, heads, queries, keys = visible.shape
-        return _of_pairs(tiles.from_visible(visible, queries, keys), heads, keys)
+        if is_unread or min(queries, keys) == 1 or not visible.size:
+            mask = build_mask(Pattern(ahead=OPEN, dense=visible))
+        else:
+            mask = _of_pairs(tiles.from_visible(visible, queries, keys), heads, keys)
+        return Mask(mask._pattern._replace(head_count=-heads)) if may_be_batch else mask
 
     @classmethod
     def from_function(
@@ -92,8 +98,8 @@ class Mask:
         queries: int,
         keys: int,
         *,
-        batch: int = 1,
-        heads: int = 1,
+        batch: int | None = None,
+        heads: int | None = None,
         like: Any = None,
     ) -> "Mask":
         """Any pattern, from FlexAttention's `mask_mod`, with no `queries x keys` array held.
@@ -101,19 +107,21 @@ class Mask:
         Args:
             rule: `rule(b, h, i, j)` says whether query i sees key j in batch row b and head h. It
                 is called on integer arrays that broadcast, a piece at a time.
-            batch, heads: how many the rule tells apart. With 1, it serves them all.
+            batch, heads: how many the rule tells apart; needed if it reads `b` or `h`. With 1,
+                the first row's or head's pattern serves them all.
             like: an array of the framework and device that the rule wants. By default, NumPy.
         """
-        batch, heads = check_integer(batch, "batch", 1), check_integer(heads, "heads", 1)
+        batch = None if batch is None else check_integer(batch, "batch", 1)
+        heads = None if heads is None else check_integer(heads, "heads", 1)
         queries, keys = check_integer(queries, "queries", 0), check_integer(keys, "keys", 0)
-        return _of_pairs(rules.evaluate(rule, (batch, heads, queries, keys), like), heads, keys)
+        return _of_pairs(rules.evaluate(rule, batch, heads, queries, keys, like), heads or 1, keys)
 
     def __and__(self, other: "Mask") -> "Mask":
-        """`a & b` shows the pairs that both show. Any two masks combine."""
+        """`a & b` shows the pairs that both show, each as it would alone. Any two masks combine."""
         if not isinstance(other, Mask):
             raise TypeError(
                 f"the other side of & is a {type(other).__name__}; expected a Mask. "
-                "Mask.from_dense makes one of booleans"
+                "Mask.from_dense makes one of booleans, and Mask.from_function of a rule"
             )
         # The first part says where queries stand, and is the one that a cache narrows.
         parts = self._pattern.parts() + other._pattern.parts()
@@ -169,11 +177,13 @@ def causal(
 ) -> Mask:
     """A causal mask: query i stands at position `p = i + offset` and sees keys `j <= p`.
 
+    `keep_first`, `chunk` and `prefix` count from the first valid key of the row or document.
+
     Args:
         offset: an integer or one per batch row. Defaults to `keys - queries`.
         window: only keys `p - window < j`; the query counts itself.
         keep_first: this many first keys stay visible past the window.
-        chunk: only keys in the query's block of positions, counted from the first valid key.
+        chunk: only keys in the query's block of positions.
         prefix: every query also sees this many first keys. An integer or one per batch row.
         documents: an id per key, (keys,) or (batch, keys). Only the query's own run of equal ids.
         valid: a boolean per key, same shapes. False keys are padding.
@@ -187,14 +197,16 @@ def causal(
         documents=documents,
         valid=valid,
     )
-    if pattern.keep_first or prefix is not None:
-        first = "keep_first" if pattern.keep_first else "prefix"
-        if chunk is not None or documents is not None:
-            parts = "chunk" if chunk is not None else "documents"
-            raise ValueError(
-                f"{first} with {parts} is undefined: the first keys could be the row's or each "
-                "part's. Say which with Mask.from_bounds"
-            )
+    if chunk is not None and (pattern.keep_first or prefix is not None):
+        raise ValueError(
+            f"{'keep_first' if pattern.keep_first else 'prefix'} with chunk is undefined: the "
+            "first keys could be the row's or each chunk's. Say which with Mask.from_bounds"
+        )
+    if prefix is not None and documents is not None:
+        raise ValueError(
+            "prefix with documents is undefined: it is one length for a row, and each document "
+            "has its own. Give those with Mask.from_bounds"
+        )
     return build_mask(pattern)
 
 
@@ -235,6 +247,21 @@ def _registered(pattern: Pattern) -> Mask:
     if "jax" in sys.modules and not _arrays.torch_is_watched():
         _register_with_jax()
     return Mask(pattern)
+
+
+def check_is_mask(mask: Any) -> None:
+    if isinstance(mask, Mask):
+        return
+    remedy = "Pass booleans through Mask.from_dense(), and numbers as bias"
+    if mask is causal or mask is bidirectional:
+        remedy = f"Call it: mask={mask.__name__}()"
+    elif callable(mask) or hasattr(mask, "mask_mod"):
+        rule = "rule" if callable(mask) else "mask.mask_mod"
+        remedy = f"Pass a function of (b, h, i, j) as Mask.from_function({rule}, queries, keys)"
+    raise TypeError(
+        f"mask is a {type(mask).__name__}; expected a Mask from causal(), bidirectional() or "
+        f"Mask.from_bounds(). {remedy}"
+    )
 
 
 def check_fit(

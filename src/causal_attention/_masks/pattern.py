@@ -35,7 +35,7 @@ class Pattern(NamedTuple):
     bits: Any = None
     dense: Any = None  # 4-D booleans that become tiles once they have values and whole lengths
     key_count: int = 0  # what a dense mask or a rule was made for
-    head_count: int = 0
+    head_count: int = 0  # negated if it was the first of three axes, which may have meant a batch
     others: tuple[Any, ...] = ()  # patterns joined by `&`, none with others of its own
     # `others` stays last, which is safe: only the first release pickled by position.
 
@@ -92,6 +92,13 @@ def check_lengths(
 ) -> None:
     wanted = dict(zip(_AXES, (batch, heads, queries, keys), strict=True))
     for part in pattern.parts():
+        # A symbolic batch is checked when its program runs.
+        if part.head_count < 0 and type(batch) is int and batch == -part.head_count:
+            raise ValueError(
+                f"mask: from_dense was given three axes, ambiguous for a batch of {batch}. "
+                "Pass visible[:, None] for (batch, queries, keys), as to_dense gives, or "
+                "visible[None] for (heads, queries, keys)"
+            )
         for name, unit, count in _counts(part):
             expected = wanted[unit]
             if expected is None or count == expected:
@@ -194,7 +201,7 @@ def _check_range(least: int, most: int, name: str) -> None:
 def _counts(pattern: Pattern) -> list[tuple[str, str, int]]:
     """(name, unit, count) for each length that it fixes. One batch row or head serves all."""
     found = [(_PAIRS, "keys", pattern.key_count)] if pattern.key_count else []
-    found += [(_PAIRS, "heads", pattern.head_count)] if pattern.head_count else []
+    found += [(_PAIRS, "heads", abs(pattern.head_count))] if pattern.head_count else []
     for name in OWN_ARRAYS:
         value = getattr(pattern, name)
         if not is_array(value) or name in (*_EDGES, "tiles", "bits") or not value.ndim:

@@ -17,14 +17,37 @@ Rule = Callable[[Any, Any, Any, Any], Any]
 
 # Pairs in a piece. NumPy gains if its temporaries stay in cache; the others pay more for a call.
 _PIECE = {"numpy": 2**18, "torch": 2**19, "jax": 2**21}
+_ALL_CHECKED = 2**12  # pairs; a call on one takes some microseconds
 
 
 class _TracedError(Exception):
     """The rule has captured an array that has no values yet."""
 
 
-def evaluate(rule: Rule, shape: tuple[int, int, int, int], like: Any) -> Pattern:
-    """`shape` is (batch, heads, queries, keys)."""
+class _Unread:
+    """Stands for `b` or `h`, and fails in any rule that uses its value."""
+
+    def __init__(self, index: Any) -> None:
+        self._index = index
+
+    # FlexAttention's `and_masks` and `or_masks` start from these.
+    def new_ones(self, *args: Any, **kwargs: Any) -> Any:
+        return self._index.new_ones(*args, **kwargs)
+
+    def new_zeros(self, *args: Any, **kwargs: Any) -> Any:
+        return self._index.new_zeros(*args, **kwargs)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("the rule reads this index")
+
+    __array__ = __bool__ = __eq__ = __ne__ = __hash__ = _refuse
+
+
+def evaluate(
+    rule: Rule, batch: int | None, heads: int | None, queries: int, keys: int, like: Any
+) -> Pattern:
+    """A `batch` or `heads` of None says that the rule does not read that index."""
+    shape = (batch or 1, heads or 1, queries, keys)
     if not callable(rule):
         raise TypeError(f"rule is a {type(rule).__name__}; expected a function of (b, h, i, j)")
     name = _arrays.framework_name(like)
@@ -38,14 +61,24 @@ def evaluate(rule: Rule, shape: tuple[int, int, int, int], like: Any) -> Pattern
         # A rule written for FlexAttention may call PyTorch's functions on its indices.
         ways = [(_by_pieces, name), (_by_pieces, "torch")]
     (first, first_name), (second, second_name) = ways
+    indices = _Indices(first_name, like)
     try:
-        return first(rule, shape, _Indices(first_name, like))
+        pattern = first(rule, shape, indices)
     except Exception as error:
         if name != "numpy" or "torch" not in sys.modules:
             raise
-        with contextlib.suppress(Exception):
-            return second(rule, shape, _Indices(second_name, like))
-        raise error
+        indices = _Indices(second_name, like)
+        try:
+            pattern = second(rule, shape, indices)
+        except Exception:
+            raise error from None
+    for axis, (count, index, keyword) in enumerate([(batch, "b", "batch"), (heads, "h", "heads")]):
+        if count is None and indices.tells_apart(rule, axis):
+            raise ValueError(
+                f"rule reads {index}, but {keyword} is not given; expected {keyword}= as in q, "
+                f"or {keyword}=1 if the pattern for {index} = 0 is meant for all"
+            )
+    return pattern
 
 
 class _Indices:
@@ -58,7 +91,37 @@ class _Indices:
         if name == "torch":
             self.kind["device"] = getattr(like, "device", "cpu")
         self.is_traced = _arrays.torch_is_watched()
-        self.is_mapped = name == "torch" and not self.is_traced
+        self.is_mapped = name != "numpy" and not (name == "torch" and self.is_traced)
+        self.has_broadcast = False  # so a reduction in the rule may have mixed the pairs
+
+    def tells_apart(self, rule: Rule, axis: int) -> bool:
+        """Whether a rule that has run on index 0 may give another pattern for another b or h."""
+
+        def run_with(replace: Callable[[Any], Any]) -> None:
+            def probe(*indices: Any) -> Any:
+                return rule(*(replace(x) if at == axis else x for at, x in enumerate(indices)))
+
+            self.call(probe, 0, 0, slice(0, 1), slice(0, 1))
+
+        try:
+            run_with(_Unread)
+            return False
+        except Exception:  # Dynamo cannot follow `suppress`
+            pass
+        try:
+            if str(self.kind.get("device", "cpu")) == "cpu":  # a GPU aborts on a bad index
+                run_with(lambda _: 1)
+        except Exception as error:
+            return not isinstance(error, IndexError)  # its table has one row, which serves all
+        return True
+
+    def alone(self, rule: Rule, *pair: int) -> bool:
+        """The rule's answer for one (b, h, i, j)."""
+        b, h, i, j = (self.xp.asarray(x, **self.kind) for x in pair)
+        try:
+            return bool(rule(b, h, i, j))
+        except Exception:  # it counts on the axes
+            return bool(rule(b, h, i[None, None], j[None, None]))
 
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
@@ -73,9 +136,13 @@ class _Indices:
         if self.name == "torch" and self.is_traced:
             return self._traced(rule, b, h, i, j)
         found = rule(b, h, i[:, None], j[None])
-        if self.name == "numpy" and _arrays.framework_name(found) == "torch":
-            with contextlib.suppress(Exception):  # it has captured tensors, and may have reduced
-                found = self._mapped(rule, *map(sys.modules["torch"].as_tensor, (b, h, i, j)))
+        if self.name == "numpy" and (name := _arrays.framework_name(found)) != "numpy":
+            with contextlib.suppress(Exception):  # it has captured arrays that can be mapped
+                indices = map(
+                    sys.modules["jax.numpy" if name == "jax" else name].asarray, (b, h, i, j)
+                )
+                return self._checked(self._mapped(rule, *indices), shape)
+        self.has_broadcast = True
         return self._checked(found, shape)
 
     def _traced(self, rule: Rule, b: Any, h: Any, i: Any, j: Any) -> Array:
@@ -95,11 +162,15 @@ class _Indices:
 
     @staticmethod
     def _mapped(rule: Rule, *indices: Any) -> Any:
+        name = _arrays.framework_name(indices[0])
+        vmap = sys.modules[name].vmap
+        mapped = vmap(vmap(rule, (None, None, None, 0)), (None, None, 0, None))
+        if name == "jax":
+            return mapped(*indices)
         from .._torch_internals import mapped_indexing
 
-        vmap = sys.modules["torch"].vmap
         with mapped_indexing():
-            return vmap(vmap(rule, (None, None, None, 0)), (None, None, 0, None))(*indices)
+            return mapped(*indices)
 
     def _checked(self, found: Any, shape: tuple[int, int]) -> Array:
         found = np.bool_(found) if isinstance(found, bool) else found
@@ -133,6 +204,8 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
                     raise _TracedError
                 piece = _arrays.to_numpy(piece, "the rule's result")
                 band[b, h, :, left // 8 : (left + width) // 8] = tiles.pack(piece)
+            if indices.has_broadcast:
+                _check_pairs(rule, indices, band, _sample(rows, queries, keys), top)
             yield band
 
     # Under `jit`, even arithmetic on known indices would otherwise be traced.
@@ -142,6 +215,28 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
             return tiles.from_bands(bands(), keys)
     except _TracedError:
         return _whole(rule, shape, indices)
+
+
+def _sample(rows: slice, queries: int, keys: int) -> list[tuple[int, int]]:
+    """Every pair of a small mask. In a large one, each query with its own key and one other."""
+    query = range(rows.start, rows.stop)
+    if queries * keys <= _ALL_CHECKED:
+        return list(itertools.product(query, range(keys)))
+    others = np.random.default_rng(rows.start).integers(keys, size=len(query)).tolist()
+    return [*((i, (i - queries) % keys) for i in query), *zip(query, others, strict=True)]
+
+
+def _check_pairs(
+    rule: Rule, indices: _Indices, band: np.ndarray, pairs: list[tuple[int, int]], top: int
+) -> None:
+    """NumPy cannot map a rule over scalars, so its answers are compared with those on scalars."""
+    for b, h, (i, j) in itertools.product(range(len(band)), range(band.shape[1]), pairs):
+        if indices.alone(rule, b, h, i, j) != bool(band[b, h, i - top, j // 8] >> j % 8 & 1):
+            raise ValueError(
+                f"rule gives one answer for query {i} and key {j} alone, and another among other "
+                "pairs; expected it to work pair by pair on arrays. Give a reduction its axis, "
+                "as in table[i].max(axis=-1), and write table[i, j] for table[i][j]"
+            )
 
 
 def _whole(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) -> Pattern:

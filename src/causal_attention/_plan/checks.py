@@ -14,7 +14,7 @@ from .._arrays import (
     with_four_axes,
 )
 from .._call import Options
-from .._masks import PLAIN_CAUSAL, Mask, check_fit
+from .._masks import PLAIN_CAUSAL, check_fit, check_is_mask
 from .._precision import check_precision
 
 MAX_WEIGHTS = 2**28  # elements of the dense result of `weights`: 1 GiB of float32
@@ -28,13 +28,9 @@ def check_options(
     mask, scale, softcap, alibi, sinks, bias, dropout, seed, precision = options
     if mask is None:
         mask = PLAIN_CAUSAL
-    elif isinstance(mask, Mask):
-        check_fit(mask, batch, queries, keys, heads)
     else:
-        raise TypeError(
-            f"mask is a {type(mask).__name__}; expected a Mask from causal(), bidirectional() or "
-            "Mask.from_bounds(). Pass booleans through Mask.from_dense(), and numbers as bias"
-        )
+        check_is_mask(mask)
+        check_fit(mask, batch, queries, keys, heads)
     if scale is not None:
         scale = _check_scale(scale)
     elif type(dim) is int:  # a traced dim may be another when the graph runs

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import check_finite, to_numpy, with_four_axes
-from .._masks import PLAIN_CAUSAL, Mask, check_fit, fingerprint, lower
+from .._masks import PLAIN_CAUSAL, check_fit, check_is_mask, fingerprint, lower
 from .._plan import Options, Plan, Source, framework_of, make_plan, read_inputs, run_part, to_rank
 from . import _passes as passes
 from ._agreement import Claims, agree, checksum
@@ -85,11 +85,8 @@ def _without_mask(options: Options) -> Options:
         raise ValueError(
             f"dropout is {options.dropout}; expected 0, as ring_attention has no dropout"
         )
-    if options.mask is not None and not isinstance(options.mask, Mask):
-        raise TypeError(
-            f"mask is a {type(options.mask).__name__}; expected a Mask from causal(), "
-            "bidirectional() or Mask.from_bounds()"
-        )
+    if options.mask is not None:
+        check_is_mask(options.mask)
     return options._replace(mask=None)
 
 
