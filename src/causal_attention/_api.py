@@ -3,18 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ._arrays import FLOAT_BITS, Array, type_name
+from ._arrays import FLOAT_BITS, Array, is_operand, type_name
 from ._masks import Mask
 from ._plan import (
     Options,
     Source,
     framework_of,
     make_plan,
+    own_steps,
     read_inputs,
     run,
     run_plain,
     run_weights,
 )
+
+_MOST_SHARE_ERROR = 2.0**-8  # two equal parts reach it at a float32 lse of 65,536
 
 
 def attention(
@@ -89,9 +92,16 @@ def weights(
 def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     """Combines (out, lse) pairs over disjoint keys into the pair for all those keys.
 
-    Sinks belong in one part only. The sum is taken in lse's type, float32 or wider.
+    Sinks belong in one part only. The sum is taken in lse's type, float32 or wider. A row
+    whose lse is too large to weigh the parts by, as when a bias of -1e9 covers all its keys, is
+    refused. Under a tracer or on a GPU, where values are not read, it is NaN.
     """
     pairs = _check_parts(parts)
+    with own_steps(pairs[0][0]):
+        return _merged(pairs)
+
+
+def _merged(pairs: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     framework = framework_of(pairs[0][0], pairs[0][1], None)
     xp, cast = framework.xp, framework.cast
     widest = max(FLOAT_BITS[type_name(array)] for pair in pairs for array in pair)
@@ -103,10 +113,21 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     is_empty = lses == -xp.inf
     all_empty = is_empty.all(0)
     shift = xp.where(all_empty, 0, xp.amax(lses, 0))
-    shares = xp.exp(lses - shift)
+    shares = xp.exp(lses - shift[None])
     total = xp.where(all_empty, 1, shares.sum(0))
-    out = (xp.where(is_empty[..., None], 0, outs) * (shares / total)[..., None]).sum(0)
+    out = (xp.where(is_empty[..., None], 0, outs) * (shares / total[None])[..., None]).sum(0)
     lse = xp.where(all_empty, -xp.inf, shift + xp.log(total))
+
+    # The rounding of lse, times the share of the parts other than the largest.
+    unit = 2.0**-52 if all(type_name(x) == "float64" for _, x in pairs) else 2.0**-23
+    is_lost = abs(shift) * unit * (1 - 1 / total) > _MOST_SHARE_ERROR
+    if is_operand(is_lost) or getattr(is_lost, "is_cuda", False):
+        out = xp.where(is_lost[..., None], xp.nan, out)
+    elif is_lost.any():
+        raise ValueError(
+            "parts has an lse so large that rounding has lost how many keys each part holds; "
+            "expected keys to be hidden by mask= or a bias of -inf, not by one such as -1e9"
+        )
     return cast(out, type_name(pairs[0][0])), lse
 
 

@@ -150,6 +150,18 @@ def test_nnx_is_sown_the_weights():
     assert_close(found, run(nnx.dot_product_attention))
 
 
+@pytest.mark.parametrize("huge", [-1e9, np.finfo(np.float32).min])
+def test_dropout_beside_a_huge_bias_on_a_whole_row(huge):
+    options = {"dropout_rng": jax.random.key(0), "dropout_rate": 0.4}
+    inputs = Q[:, :, :2], K, V, BIAS[:, :2].at[:, :, 2].set(huge)
+    assert_close(
+        *(
+            with_gradients(lambda *x, f=f: f(*x, **options), *inputs)
+            for f in (flax_attention, linen.dot_product_attention)
+        )
+    )
+
+
 def test_a_custom_einsum_is_refused():
     with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
         flax_attention(Q, K, V, qk_attn_weights_einsum=jnp.einsum)

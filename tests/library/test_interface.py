@@ -124,3 +124,22 @@ def test_bad_parts_are_refused_by_name(parts, error, words):
 def test_weights_past_the_limit_are_refused_before_allocating():
     with pytest.raises(ValueError, match="at most 268,435,456 elements"):
         weights(zeros(10**6, 1), zeros(10**6, 1))
+
+
+@pytest.mark.parametrize("huge", [-1e9, np.finfo(np.float32).min])
+def test_merge_refuses_an_lse_that_has_lost_the_number_of_keys(huge):
+    q, k, v = random_inputs(0, 4, 8)
+    bias, every = np.zeros((4, 8), np.float32), Mask.from_bounds(0, 8)
+
+    def parts():
+        spans = Mask.from_bounds(0, 1), Mask.from_bounds(1, 8)
+        return [attention(q, k, v, mask=x, bias=bias, return_lse=True) for x in spans]
+
+    bias[2, 1:] = huge  # one part outweighs the other, whatever their sizes
+    np.testing.assert_allclose(merge(parts())[0], attention(q, k, v, mask=every, bias=bias), 1e-4)
+    bias[2] = huge
+    with pytest.raises(ValueError, match=r"lost how many keys.*-inf"):
+        merge(parts())
+    jax = pytest.importorskip("jax")
+    is_nan = np.isnan(jax.jit(merge)(parts())[0]).all(-1)
+    assert is_nan.ravel().tolist() == [False, False, True, False]

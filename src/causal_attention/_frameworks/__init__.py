@@ -16,6 +16,7 @@ Those whose arrays can be written to also have `replay(plan, q, v)`, a function 
 that form to out, and for the caches `empty` and `transfer`.
 """
 
+import contextlib
 import sys
 from typing import Any
 
@@ -52,6 +53,11 @@ def named(name: str) -> Any:
     if name == "jax":
         return load_jax()
     return numpy
+
+
+def own_steps(like: Any) -> contextlib.AbstractContextManager[Any]:
+    """For steps of ours on arrays `like` this, which JAX's checking modes would misjudge."""
+    return load_jax().own_steps() if framework_name(like) == "jax" else contextlib.nullcontext()
 
 
 def load_jax() -> Any:

@@ -86,7 +86,7 @@ def attend_block(
     scores = xp.where(visible, xp.where(sound, scores, xp.nan), -xp.inf)
 
     sink = xp.zeros_like(q[..., :1])
-    sink = sink + (arrays["sinks"][:, None, None] if "sinks" in arrays else -xp.inf)
+    sink = sink + (arrays["sinks"][None, :, None, None] if "sinks" in arrays else -xp.inf)
     logits = xp.concatenate([scores, sink], -1)
     row_max = constant(xp.amax(logits, -1))[..., None]
     sees_nothing = row_max == -xp.inf

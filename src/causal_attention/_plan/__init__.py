@@ -1,7 +1,7 @@
 """The one door to the kernel. Everything above calls `make_plan` and `run`, and nothing below."""
 
 from .._call import BLOCK_KEYS, Blocks, Gradients, Options, Placement, Plan, Source
-from .._frameworks import load_jax, load_torch
+from .._frameworks import load_jax, load_torch, own_steps
 from .._frameworks import named as framework_named
 from .._frameworks import of as framework_of
 from .plan import make_plan, read_inputs, seeded
@@ -32,6 +32,7 @@ __all__ = [
     "load_jax",
     "load_torch",
     "make_plan",
+    "own_steps",
     "read_inputs",
     "reads_in_place",
     "run",

@@ -24,14 +24,17 @@ def run(plan: Plan, q: Array, source: Source, return_lse: bool = False) -> Any:
 def run_weights(plan: Plan, q: Array, k: Array) -> Array:
     """The weights that `run` gives to the values, after dropout."""
     check_weights_size((*with_four_axes(q).shape[:3], plan.keys))
-    return run(plan._replace(weights_only=True), q, Source(k, k[..., :0]))
+    with _frameworks.own_steps(k):
+        no_values = k[..., :0]
+    return run(plan._replace(weights_only=True), q, Source(k, no_values))
 
 
 def to_rank(rank: int, out: Array, lse: Array, return_lse: bool) -> Any:
     """Takes back the axes that `with_four_axes` added."""
     if rank < 4:
         first = (0,) * (4 - rank)
-        out, lse = out[first], lse[first] if return_lse else None
+        with _frameworks.own_steps(out):
+            out, lse = out[first], lse[first] if return_lse else None
     return (out, lse) if return_lse else out
 
 

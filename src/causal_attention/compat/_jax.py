@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, check_integer, holds_integers, is_traced
+from .._arrays import Array, check_integer, holds_integers, is_traced, with_four_axes
 from .._masks import EVERY_KEY, TOP_LEFT_CAUSAL, Mask, bidirectional, with_padding
-from .._plan import Options, Source, make_plan, read_inputs, run, run_weights
+from .._plan import Options, Source, make_plan, own_steps, read_inputs, run, run_weights
 
 _MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # jax.nn's, which shows in a residual
 
@@ -57,22 +57,24 @@ def dot_product_attention(
     if max(query.ndim, key.ndim, value.ndim) > 4:
         raise ValueError(f"query has shape {query.shape}; expected (batch, tokens, heads, dim)")
     q, k, v = read_inputs(*(x[(None,) * (4 - x.ndim)].swapaxes(1, 2) for x in (query, key, value)))
-    valid = _within(key_value_seq_lengths, "key_value_seq_lengths", k)
-    is_query = _within(query_seq_lengths, "query_seq_lengths", q)
-    band = with_padding(_band(local_window_size, is_causal, q.shape[2], k.shape[2]), valid)
-    out, lse = _attend(q, k, v, Options(band, scale, bias=_as_bias(bias, mask)))
+    with own_steps(q):
+        valid = _within(key_value_seq_lengths, "key_value_seq_lengths", k)
+        is_query = _within(query_seq_lengths, "query_seq_lengths", q)
+        band = with_padding(_band(local_window_size, is_causal, q.shape[2], k.shape[2]), valid)
+        out, lse = _attend(q, k, v, Options(_narrowed(band, mask), scale, bias=_as_bias(bias)))
 
-    sees_nothing = jnp.isneginf(lse)
-    if mask is not None or valid is not None or local_window_size is not None:
-        out = jnp.where(sees_nothing[..., None], _for_each_head(_mean(v), q), out)
-    if is_query is not None:
-        out = jnp.where(is_query[:, None, :, None], out, 0)
-        sees_nothing |= ~is_query[:, None]
+        sees_nothing = jnp.isneginf(lse)
+        if mask is not None or valid is not None or local_window_size is not None:
+            out = jnp.where(sees_nothing[..., None], _for_each_head(_mean(v), q), out)
+        if is_query is not None:
+            out = jnp.where(is_query[:, None, :, None], out, 0)
+            sees_nothing |= ~is_query[:, None]
+        if return_residual:
+            lse = jnp.where(sees_nothing, _MASKED_SCORE, jax.lax.stop_gradient(lse))
     out = out.swapaxes(1, 2).reshape(*query.shape[:-1], v.shape[3])
     if not return_residual:
         return out
-    residual = jnp.where(sees_nothing, _MASKED_SCORE, lse).astype(q.dtype).swapaxes(1, 2)
-    return out, jax.lax.stop_gradient(residual).reshape(query.shape[:-1])
+    return out, lse.astype(q.dtype).swapaxes(1, 2).reshape(query.shape[:-1])
 
 
 def flax_attention(
@@ -124,31 +126,56 @@ def flax_attention(
             "expected (..., tokens, heads, dim) with the same leading axes"
         )
     q, k, v = (_fold(x.astype(dtype), leading).swapaxes(1, 2) for x in arrays)
-    bias = _fold(_as_bias(bias, None if mask is None else jnp.asarray(mask) != 0), leading)
-    options = Options(TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, bias=bias)
-    out, lse = _attend(q, k, v, options)
-    sees_nothing, keys = jnp.isneginf(lse)[..., None], k.shape[2]
-    if module is not None:
-        weights = jnp.where(sees_nothing, 1 / keys, run_weights(make_plan(q, k, k, options), q, k))
-        nnx = sys.modules.get("flax.nnx")
-        kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
-        module.sow(kind, "attention_weights", weights.reshape(*leading, *weights.shape[1:]))
-
-    if deterministic or not dropout_rate > 0:
-        if mask is not None:
-            out = jnp.where(sees_nothing, _for_each_head(_mean(v), q), out)
-    else:
-        if dropout_rng is None:
+    with own_steps(q):
+        queries, keys = q.shape[2], k.shape[2]
+        bias = _fold(_as_bias(bias), leading)
+        visible = None if mask is None else _fold(jnp.asarray(mask).astype(bool), leading)
+        band = TOP_LEFT_CAUSAL if is_causal else EVERY_KEY
+        options = Options(_narrowed(band, visible), bias=bias)
+        kept: Array = None
+        if deterministic or not dropout_rate > 0:
+            out, lse = _attend(q, k, v, options)
+        elif dropout_rng is None:
             raise ValueError("dropout_rng is None; expected a PRNG key, as dropout_rate is above 0")
-        drawn = (1, 1) if broadcast_dropout else q.shape[:2]
-        kept = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, (*drawn, q.shape[2], keys))
-        # Attention over the kept keys alone, times their share of the whole softmax.
-        out, kept_lse = _attend(q, k, v, options._replace(bias=_as_bias(bias, kept)))
-        out = out * jnp.exp(kept_lse[..., None] - jnp.where(sees_nothing, 0, lse[..., None]))
-        if mask is not None:
+        else:
+            drawn = (1, 1) if broadcast_dropout else q.shape[:2]
+            kept = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, (*drawn, queries, keys))
+            out, lse = _attend_dropping(q, k, v, bias, visible, is_causal, kept)
+
+        sees_nothing = jnp.isneginf(lse)[..., None]
+        if mask is not None and kept is None:
+            out = jnp.where(sees_nothing, _for_each_head(_mean(v), q), out)
+        elif mask is not None:
             out = jnp.where(sees_nothing, kept.astype(dtype) @ _for_each_head(v, q) / keys, out)
-        out = (out / (1 - dropout_rate)).astype(dtype)
-    return out.swapaxes(1, 2).reshape(*leading, q.shape[2], q.shape[1], v.shape[3])
+        if kept is not None:
+            out = (out / (1 - dropout_rate)).astype(dtype)
+        if module is not None:
+            weights = run_weights(make_plan(q, k, k, options), q, k)
+            weights = jnp.where(sees_nothing, 1 / keys, weights)
+            nnx = sys.modules.get("flax.nnx")
+            kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+            module.sow(kind, "attention_weights", weights.reshape(*leading, *weights.shape[1:]))
+    return out.swapaxes(1, 2).reshape(*leading, queries, q.shape[1], v.shape[3])
+
+
+def _attend_dropping(
+    q: Array, k: Array, v: Array, bias: Array, visible: Array, is_causal: bool, kept: Array
+) -> Any:
+    """Each key comes twice: with its value where it is kept, and with zeros where it is dropped.
+
+    One softmax then covers both. The share of the kept keys cannot come from two values of lse,
+    since beside a huge bias those lose the number of keys.
+    """
+    import jax.numpy as jnp
+
+    if is_causal:
+        past = jnp.tri(q.shape[2], k.shape[2], dtype=bool)[None, None]
+        visible = past if visible is None else visible & past
+    halves = [x if visible is None else x & visible for x in (kept, ~kept)]
+    if bias is not None and bias.shape[3] > 1:
+        bias = jnp.concatenate([bias, bias], 3)
+    k, v = jnp.concatenate([k, k], 2), jnp.concatenate([v, jnp.zeros_like(v)], 2)
+    return _attend(q, k, v, Options(Mask.from_dense(jnp.concatenate(halves, 3)), bias=bias))
 
 
 def _attend(q: Array, k: Array, v: Array, options: Options) -> Any:
@@ -184,18 +211,25 @@ def _within(lengths: Array, name: str, x: Array) -> Array:
         raise ValueError(
             f"{name} is {lengths.dtype}{list(lengths.shape)}; expected {x.shape[0]} integers"
         )
-    return jnp.arange(x.shape[2]) < lengths[:, None]
+    return jnp.arange(x.shape[2], dtype=np.int32)[None] < lengths.astype(np.int32)[:, None]
 
 
-def _as_bias(bias: Array, visible: Array) -> Array:
+def _narrowed(band: Mask, visible: Array) -> Mask:
     import jax.numpy as jnp
 
-    if bias is not None:
-        bias = jnp.asarray(bias)
-        bias = bias.astype(jnp.result_type(bias, float))
     if visible is None:
-        return bias
-    return jnp.where(jnp.asarray(visible), np.float32(0) if bias is None else bias, -np.inf)
+        return band
+    dense = Mask.from_dense(with_four_axes(jnp.asarray(visible)))
+    return dense if band is EVERY_KEY else band & dense
+
+
+def _as_bias(bias: Array) -> Array:
+    import jax.numpy as jnp
+
+    if bias is None:
+        return None
+    bias = jnp.asarray(bias)
+    return bias if jnp.issubdtype(bias.dtype, jnp.floating) else bias.astype(float)
 
 
 def _fold(x: Array, leading: tuple[int, ...]) -> Array:

@@ -131,8 +131,12 @@ def _call(work: Any, weights_only: bool, results: Arrays, operands: Operands, **
     return varying_alike(found, like=operands)
 
 
+def sum_type(q: Array) -> Any:
+    return np.dtype(np.float64 if q.dtype == np.float64 else np.float32)
+
+
 def _sums(shape: tuple[int, ...], q: Array) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.promote_types(q.dtype, jnp.float32))
+    return jax.ShapeDtypeStruct(shape, sum_type(q))
 
 
 def run_forward(weights_only: bool, operands: Operands) -> Any:

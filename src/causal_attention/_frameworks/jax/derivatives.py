@@ -25,7 +25,13 @@ def attend(weights_only: bool, operands: Operands) -> Any:
 def _attend_with_tangents(weights_only: bool, primals: Any, tangents: Any) -> Any:
     (operands,), moving = primals, _moving(tangents[0])
     results = attend(weights_only, operands)
-    fixed, structure = jax.tree.flatten((results, operands))
+    # `jax.debug_infs` checks what is saved for the backward pass. That needs only lse's type, and
+    # knows an empty row by its sum of 0.
+    out, lse, stats = results
+    saved = out, jnp.zeros_like(lse), jnp.maximum(stats, jnp.finfo(stats.dtype).min)
+    # An operand saved as it came may be a NumPy array, which the transfer guard would refuse.
+    operands = jax.tree.map(lambda x: jnp.copy(x) if x.dtype.kind in "biu" else x, operands)
+    fixed, structure = jax.tree.flatten((saved, operands))
     names = tuple(moving)
 
     def push(fixed: Any, given: Any) -> Any:
@@ -94,7 +100,7 @@ def _moving(tangents: Operands) -> Arrays:
 def _by_blocks(weights_only: bool, operands: Operands, incoming: Any, moved: Arrays) -> Any:
     """(out, lse) with `moved` in place of those operands. See `attend_block` for `incoming`."""
     q, keys = operands.q, operands.k.shape[2]
-    wide, (batch, heads, queries, _) = jnp.promote_types(q.dtype, jnp.float32), q.shape
+    wide, (batch, heads, queries, _) = calls.sum_type(q), q.shape
     rows = rows_per_block(batch, heads, queries, keys)
     blocks = -(-queries // rows)
     shared = _chosen(operands, ("q", "k", "v", "sinks", "alibi", "bias")) | moved
