@@ -38,18 +38,20 @@ def judge(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("function", ["", ":causal_attention"])
 def test_the_example_passes(judge, function):
-    assert judge(SOLUTION, function) == (0, PASSED, "")
+    status, out, err = judge(SOLUTION, function)
+    called = "Called as causal_attention(q, k, v) on lists" if function else "Run as a program"
+    assert (status, err) == (0, "") and out.startswith(PASSED + called) and out.count("\n") == 2
 
 
 @posix_only
 def test_any_executable_may_be_tested(judge):
     script = f'#!/bin/sh\nexec "{sys.executable}" -S "{ROOT}/examples/solution.py"\n'
-    assert judge(script, name="solve") == (0, PASSED, "")
+    assert judge(script, name="solve").out.startswith(PASSED)
 
 
 def test_a_python_file_runs_where_there_is_no_fork(judge, monkeypatch):
     monkeypatch.setattr(program, "_CAN_FORK", False)
-    assert judge(SOLUTION) == (0, PASSED, "")
+    assert judge(SOLUTION).out.startswith(PASSED)
 
 
 def test_a_print_of_a_float32_array_passes_with_a_note_on_the_format(judge):
@@ -98,7 +100,7 @@ def test_a_crash_shows_the_learners_own_traceback(judge, function):
         ("print('1 2')", "", "Wrong shape: the output has 1 row of 2 numbers"),
         ("print('[1.0 \\x1b[2J]')", "", "Wrong format: line 1: row 1 of the answer has '\\x1b'"),
         ("import os; os.write(1, b'\\xff')", "", "Wrong format"),
-        ("def f(): pass\ndef g(q, k, v): pass", "", f"--test {QUOTE}my solution.py:g{QUOTE}"),
+        ("def g(q, k, v): input()", "", f"--test {QUOTE}my solution.py:g{QUOTE}"),
         ("print(", "", "SyntaxError"),
         pytest.param(
             "import os; os.kill(os.getpid(), 9)", "", "killed by signal 9", marks=posix_only
@@ -155,7 +157,8 @@ def test_a_test_needs_only_numpy():
         "print(learn.check(lambda q, k, v: v).passed)\n"
         f"main(['--test', '{ROOT.as_posix()}/examples/solution.py'])"
     )
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "3\n" + PASSED
+    printed = subprocess.check_output([sys.executable, "-c", source], text=True)
+    assert printed.startswith("3\n" + PASSED)
 
 
 @posix_only

@@ -1,5 +1,7 @@
 """Solutions as learners write them. Each bug is an edit to the text of a right one."""
 
+import re
+
 NUMPY = """\
 import numpy as np
 
@@ -87,6 +89,11 @@ def with_bugs(*names):
 
 
 def function(source):
-    namespace = {}
+    namespace = {"__name__": "solution"}
     exec(source, namespace)
     return namespace["attention"]
+
+
+def blamed(text):
+    found = re.search(r"The fault is in (.*)", text)
+    return set(map(int, re.findall(r"step (\d)", found[1]))) if found else set()

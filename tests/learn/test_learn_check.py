@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from learner_code import BUGS, HIDE, LISTS, NUMPY, SHIFT, TORCH, edited, function, with_bugs
+from learner_code import BUGS, HIDE, LISTS, NUMPY, SHIFT, TORCH, blamed, edited, function, with_bugs
 
 from causal_attention import learn
 from causal_attention.learn.checking.cases import all_cases
@@ -29,11 +29,6 @@ def text(source, *edits, **options):
     return str(result)
 
 
-def blamed(text):
-    found = re.search(r"The fault is in (.*)", text)
-    return set(map(int, re.findall(r"step (\d)", found[1]))) if found else set()
-
-
 @pytest.mark.parametrize("precision", [{}, FLOAT32], ids=["float64", "float32"])
 @pytest.mark.parametrize(
     "style",
@@ -51,7 +46,8 @@ def blamed(text):
 def test_a_right_solution_passes(style, precision):
     result = report(NUMPY, style, precision)
     assert result and (result.passed, result.total) == (20, 20), result
-    assert str(result) == repr(result) == "Passed 20 of 20 cases."
+    called = "Called as attention(q, k, v) on NumPy arrays of (tokens, dim)."
+    assert str(result) == repr(result) == f"Passed 20 of 20 cases.\n{called}"
 
 
 def test_lists_and_tensors_are_given_to_code_written_for_them():
@@ -117,6 +113,9 @@ def test_causes_that_give_the_same_outputs_are_all_named():
     [
         ({"np.sqrt(d)": "8"}, {1}, "scores are 4x too small at d = 4"),
         ({"np.sqrt(d)": "2"}, {1}, "scores are 1.5x too large at d = 9"),
+        ({"np.sqrt(d)": "np.sqrt(min(d, 9))"}, {1}, "too large at d = 10"),
+        ({"np.sqrt(d)": "np.sqrt(d - (d == 7))"}, {1}, "too large at d = 7"),
+        ({"np.sqrt(d)": "int(np.sqrt(d))"}, {1}, "too large at d = "),
         ({"q @ k.T": "q @ q.T"}, {1}, "do not follow Q K^T"),
         ({"-1e9": "-10"}, {2}, "Hidden keys score about -10"),
         (
@@ -129,9 +128,9 @@ def test_causes_that_give_the_same_outputs_are_all_named():
         ({"weights @ v": "weights.round(2) @ v"}, {3}, "weights are rounded"),
         ({"weights @ v": "weights @ v + q"}, {4}, "not weighted sums"),
         ({"np.sqrt(d)": "5", "-1e9": "-3", SHIFT: ""}, {1, 2, 3}, "2.5x too small"),
-        ({"q @ k.T": "q @ (k * (1 + k[-1, 0])).T"}, {1, 2}, "Changing token 4 changes"),
+        ({"q @ k.T": "q @ (k * (1 + k[-1, 0])).T"}, {1}, "Changing token 4 changes"),
         ({SHIFT: ".clip(-50, 50)"}, set(), "Only cases with large scores fail"),
-        ({"(n, n)": "(d, d)"}, set(), "n and d mixed up"),
+        ({"(n, n)": "(d, d)"}, {2}, "n and d mixed up"),
         ({"weights @ v": "(weights @ v).squeeze()"}, set(), "n = 1 or d = 1"),
         ({"weights @ v": "(weights @ v).round(2)"}, set(), "rounded to 2 decimals"),
     ],
@@ -159,6 +158,13 @@ def test_a_crash_shows_the_bug_and_not_a_wrong_guess_at_the_type(source):
     assert "causal_attention" not in found
 
 
+@pytest.mark.parametrize("write", ["=", "+="])
+def test_rows_that_are_one_list_are_not_blamed_on_the_mask(write):
+    edit = {"out = []": "out = [[0.0] * d] * n", "out += [[": "for c, x in enumerate(["}
+    found = text(LISTS, edit, {"range(d)]]": f"range(d)]): out[i][c] {write} x"})
+    assert blamed(found) == {4} and "make a new list for each" in found
+
+
 def test_an_overflow_that_raises_has_its_traceback_and_its_cause():
     found = text(LISTS, {" - max(scores)": ""})
     assert "OverflowError" in found and "softmax overflows" in found
@@ -168,7 +174,9 @@ def test_an_overflow_that_raises_has_its_traceback_and_its_cause():
     ("body", "message"),
     [
         ("pass", "Is `return` missing?"),
-        ("return v, v", "returned a tuple"),
+        ("return v, v", "the output is item 0 of what it returns"),
+        ("return np.broadcast_to(0.0, (10**8, 10**8))", "the ndarray that it returned is not"),
+        ("raise type('\\x1b[2J', (Exception,), {})", "it raised \\x1b[2J"),
         ("return '[1.0]'", "the str that it returned is not a matrix"),
         ("return [[1], [1, 2]]", "the list that it returned is not a matrix"),
         ("return v[0]", "Wrong shape: the output has shape (1,); expected 1 row of 1 number"),
@@ -179,7 +187,8 @@ def test_an_overflow_that_raises_has_its_traceback_and_its_cause():
     ],
 )
 def test_each_other_failure_has_its_own_message(body, message, capsys):
-    assert message in text(f"import numpy as np\ndef attention(q, k, v):\n    {body}")
+    found = text(f"import numpy as np\ndef attention(q, k, v):\n    {body}")
+    assert message in found and found.replace("\n", "").isprintable()
     assert capsys.readouterr() == ("", "")
 
 
@@ -192,9 +201,11 @@ def test_an_endless_loop_is_stopped_and_the_callers_alarm_is_kept():
     assert signal.getsignal(signal.SIGALRM) is before
 
 
-def test_a_check_may_run_in_any_thread():
+def test_a_check_may_run_in_any_thread_and_keeps_its_time_limit():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(report, NUMPY).result()
+        loop = {"return": "while True: pass\n    return"}
+        assert "Time limit" in pool.submit(text, NUMPY, loop, time_limit=0.2).result(30)
 
 
 def test_ctrl_c_reaches_the_caller():

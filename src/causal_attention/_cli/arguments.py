@@ -25,9 +25,10 @@ _EPILOG = r"""example (a line 'n d', then n rows each of Q, K and V):
 With labels the header is optional, and pasted lists, arrays and tensors work:
   $ echo 'Q = K = V = [[1, 0], [0, 1]]' | causal-attention --explain
 
-To test a program of your own, or one function in it:
+To test your own program, function or module, as you wrote it:
   $ causal-attention --test solution.py
-  $ causal-attention --test solution.py:attention
+  $ causal-attention --test lesson.ipynb:attention
+  $ causal-attention --test 'gpt.py:Head(16)'
 
 exit status: 0 success, 1 not right by --check or --test, 2 bad input or options"""
 
@@ -175,7 +176,7 @@ def _build_parser() -> _Parser:
     add(
         "--test",
         metavar="SOLUTION",
-        help="run a program, or file.py:function, on test cases, and find the faulty step",
+        help="test a program, or a function or module in a file, and find the faulty step",
     )
     add(
         "--time-limit",

@@ -24,9 +24,11 @@ def run(arguments: Arguments) -> int:
     if arguments.test is not None:
         from .running.solution import judge_file
 
-        is_right, verdict = judge_file(arguments.test, arguments.time_limit)
-        print(verdict)
-        return 0 if is_right else _WRONG
+        verdict = judge_file(arguments.test, arguments.time_limit)
+        print(verdict, flush=True)
+        if not verdict.total:
+            raise CommandError("the solution could not be called, so it has no score")
+        return 0 if verdict else _WRONG
 
     # Whatever can be refused is refused before the work starts and before anything is written.
     check_destinations(

@@ -2,15 +2,27 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 from .messages import CommandError
 
 STANDARD_STREAM = "-"
+NOTEBOOK = ".ipynb"
+PYTHON_SUFFIXES = (".py", NOTEBOOK)
 
 
 def suffix(path: str) -> str:
     return os.path.splitext(path)[1].lower()
+
+
+def split_solution(solution: str) -> tuple[str, str]:
+    """The file and the expression of `file.py:Head(16)`. Either may hold a colon itself."""
+    splits = [
+        (solution[: x.start()], solution[x.end() :].strip()) for x in re.finditer(":", solution)
+    ]
+    named = (split for split in splits if suffix(split[0]) in PYTHON_SUFFIXES)
+    return (solution, "") if os.path.exists(solution) else next(named, (solution, ""))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from ..limits import MAX_TEXT_BYTES
 from ..messages import CommandError, report
-from ..paths import STANDARD_STREAM, naming, suffix
+from ..paths import PYTHON_SUFFIXES, STANDARD_STREAM, naming, split_solution, suffix
 from .matrices import Given, to_inputs
 from .text_input import parse_matrices
 
@@ -16,6 +16,10 @@ _BLOCK_BYTES = 2**16
 
 def read_inputs(path: str) -> Given:
     with naming(path):
+        if suffix(split_solution(path)[0]) in PYTHON_SUFFIXES:
+            raise CommandError(
+                "is code; expected Q, K and V. To test the code, put --test before it"
+            )
         if suffix(path) == ".npy":
             raise CommandError("an .npy file holds one array; expected q, k and v in an .npz file")
         if suffix(path) in ARRAY_SUFFIXES:

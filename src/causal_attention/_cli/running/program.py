@@ -15,6 +15,12 @@ _SUPERVISOR = os.path.join(os.path.dirname(__file__), "supervisor.py")
 _CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
 
 
+class Script(NamedTuple):
+    preload: list[str]  # libraries that are slow to import
+    folders: list[str]  # in which its own imports lie, its own folder first
+    package: str
+
+
 class Run(NamedTuple):
     status: int | None  # None if it had to be stopped; below 0 for a signal
     out: str
@@ -24,12 +30,13 @@ class Run(NamedTuple):
 
 @contextlib.contextmanager
 def supervised(
-    command: list[str], preload: list[str], seconds: float
+    command: list[str], seconds: float, script: Script | None = None
 ) -> Iterator[Callable[[str], Run]]:
+    """With `script`, the command is a Python file."""
     job = {
         "command": command,
-        "fork": _CAN_FORK and command[0] == sys.executable,
-        "preload": preload,
+        "fork": _CAN_FORK and script is not None,
+        "script": script and script._asdict(),
         "seconds": seconds,
         "most_bytes": MAX_PRINTED,
     }

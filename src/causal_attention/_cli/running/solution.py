@@ -1,5 +1,7 @@
 """`--test`: what SOLUTION names, and what its runs come to."""
 
+import ast
+import functools
 import json
 import os
 import re
@@ -9,17 +11,20 @@ import stat
 import subprocess
 import sys
 
+from ...learn.calling.forms import INPUT_TEXTS
 from ...learn.checking.cases import as_input
 from ...learn.checking.judge import run_cases, write_report
-from ...learn.checking.report import Outcome, excerpt, too_much_output, too_slow
+from ...learn.checking.report import Outcome, Report, excerpt, too_much_output, too_slow
 from ...learn.exercise import Exercise
-from ...learn.words import printable, quoted
+from ...learn.limits import MAX_IMPORT_TIME
+from ...learn.words import quoted
 from ..messages import CommandError
-from ..paths import naming, suffix
+from ..paths import NOTEBOOK, PYTHON_SUFFIXES, naming, split_solution, suffix
 from ..reading.answer import parse_answer
 from ..reading.matrices import listed
-from .program import Run, supervised
-from .source import functions, slow_imports
+from ..reading.printout import find_result
+from .program import Run, Script, supervised
+from .source import definitions, import_folders, package_of, plausible, reads_input, slow_imports
 
 _FUNCTION_SCRIPT = os.path.join(os.path.dirname(__file__), "function_script.py")
 _MOST_CALLS = 200  # of a function, in one child that limits each call itself
@@ -27,62 +32,93 @@ _EXPECTED_FORMAT = "a line per row, like [1.0000 0.0000], and nothing else"
 _CLASSIC_OUTPUT = re.compile(r"(?:\[-?\d+\.\d{4}(?: -?\d+\.\d{4})*\]\s*)+")
 
 
-def judge_file(solution: str, seconds: float) -> tuple[bool, str]:
-    """Whether the solution passed every case, and the report."""
-    path, _, name = solution.rpartition(":")
-    if suffix(path) != ".py" or os.path.exists(solution):
-        path, name = solution, ""
+def judge_file(solution: str, seconds: float) -> Report:
+    path, expression = split_solution(solution)
     with naming(path):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise CommandError("is not a file; expected a program, or file.py:function")
-        is_python = suffix(path) == ".py"
+        is_python = suffix(path) in PYTHON_SUFFIXES
         if not os.access(path, os.R_OK if is_python else os.X_OK):
             raise CommandError(
                 "cannot be run; expected a readable .py file, or an executable "
                 "(compile it first, or give a script a '#!' line and chmod +x)"
             )
-        if path != solution:
-            return _judge_function(path, name, seconds)
+        if is_python and (expression := expression or _only_plausible(path)):
+            return _judge_function(path, expression, seconds)
         return _judge_program(path, is_python, seconds)
 
 
-def _judge_program(path: str, is_python: bool, seconds: float) -> tuple[bool, str]:
-    command = [sys.executable] * is_python + [os.path.abspath(path)]
+def _only_plausible(path: str) -> str:
+    """Nothing, if the file is to be run as a program."""
+    is_notebook = suffix(path) == NOTEBOOK
+    names = plausible(path) if is_notebook or not reads_input(path) else []
+    if len(names) > 1:
+        raise CommandError(
+            f"has several that could be attention, {listed(names)}; "
+            f"name one: {_option(path, names[0])}"
+        )
+    if is_notebook and not names:
+        raise CommandError(f"has no function of Q, K and V; found {_defined(path)}")
+    return names[0] if names else ""
+
+
+def _defined(path: str) -> str:
+    return listed(list(dict.fromkeys([*plausible(path), *definitions(path)])))
+
+
+def _option(path: str, name: str) -> str:
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(["--test", f"{path}:{name}"])
+
+
+def _judge_program(path: str, is_python: bool, seconds: float) -> Report:
+    script = None
+    if is_python:
+        script = Script(slow_imports(path), import_folders(path), package_of(path)[1])
     printed = []
-    with supervised(command, slow_imports(path) if is_python else [], seconds) as run:
+    with supervised([os.path.abspath(path)], seconds, script) as run:
 
-        def solution(exercise: Exercise) -> Outcome:
-            result = run(as_input(exercise))
+        def solution(form: str, exercise: Exercise) -> Outcome:
+            result = run(INPUT_TEXTS[form](as_input(exercise)))
             printed.append(result.out)
-            return _failure(result, seconds) or _reading(result, exercise.v.shape[1])
+            return _failure(result, seconds) or _reading(result, exercise.v.shape)
 
-        trials = run_cases(solution)
-        report = write_report(solution, trials)
-    note = ""
-    if report and not all(map(_CLASSIC_OUTPUT.fullmatch, printed)):
-        note = f"\nA judge that compares text would want {_EXPECTED_FORMAT}."
-    elif is_python and not any(printed) and not trials[0].outcome.log and functions(path):
-        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-        target = printable(join([f"{path}:{functions(path)[0]}"]))
-        note = f"\n\nTo test a function, name it: --test {target}"
-    return bool(report), f"{report}{note}"
+        form, *others = INPUT_TEXTS
+        trials = run_cases(functools.partial(solution, form))
+        last = trials[-1]
+        if last.outcome.output is None and not last.outcome.is_endless:
+            fitting = (x for x in others if solution(x, last.case.exercise).output is not None)
+            if other := next(fitting, None):
+                form, trials = other, run_cases(functools.partial(solution, other))
+        called = f"Run as a program, with {form} on standard input."
+        report = write_report(functools.partial(solution, form), trials, called)
+    notes = []
+    if report and not all(map(_CLASSIC_OUTPUT.fullmatch, printed[-len(trials) :])):
+        notes = [f"A judge that compares text would want {_EXPECTED_FORMAT}."]
+    elif is_python and all(x.output is None for x in trials) and (names := plausible(path)):
+        notes = ["", f"To test a function alone, name it: {_option(path, names[0])}"]
+    return Report.of(report.passed, report.total, report.text.split("\n") + notes)
 
 
-def _judge_function(path: str, name: str, seconds: float) -> tuple[bool, str]:
-    command = [sys.executable, _FUNCTION_SCRIPT, os.path.abspath(path), name, str(seconds)]
-    with supervised(command + slow_imports(path), [], _MOST_CALLS * seconds) as run:
+def _judge_function(path: str, expression: str, seconds: float) -> Report:
+    try:
+        ast.parse(expression, mode="eval")
+    except (SyntaxError, ValueError):
+        raise CommandError(
+            f"{quoted(expression)} is not Python; expected a name, or a call such as 'Head(16)'"
+        ) from None
+    command = [sys.executable, "-P", _FUNCTION_SCRIPT, os.path.abspath(path), expression]
+    total = MAX_IMPORT_TIME + _MOST_CALLS * seconds
+    with supervised([*command, str(seconds), *slow_imports(path)], total) as run:
         result = run("")
     if re.search(r"^Timeout \(", result.err, re.MULTILINE):  # from the child's watchdog
-        return False, too_slow(seconds).problem
-    failure = _failure(result, _MOST_CALLS * seconds)
-    last_line = result.out.rstrip("\n").rpartition("\n")[2]
-    if failure or not last_line.startswith('{"is_'):
+        return Report.of(0, 1, [too_slow(seconds).problem])
+    if (failure := _failure(result, total)) or not result.out:
         problem = failure.problem if failure else "Crash: it ended the process."
-        return False, "\n".join([problem, *excerpt("Its messages:", result.err)])
-    verdict = json.loads(last_line)
-    if "is_missing" in verdict:
-        raise CommandError(f"has no function named {quoted(name)}; found {listed(functions(path))}")
-    return verdict["is_right"], verdict["text"]
+        return Report.of(0, 1, [problem, *excerpt("Its messages:", result.err)])
+    if (fields := json.loads(result.out)) is None:
+        raise CommandError(f"has no function named {quoted(expression)}; found {_defined(path)}")
+    return Report(**fields)
 
 
 def _failure(result: Run, seconds: float) -> Outcome | None:
@@ -98,10 +134,15 @@ def _failure(result: Run, seconds: float) -> Outcome | None:
     return Outcome(problem=f"Crash: it {end}.", shown=result.out, log=result.err)
 
 
-def _reading(result: Run, width: int) -> Outcome:
+def _reading(result: Run, shape: tuple[int, ...]) -> Outcome:
     outcome = Outcome(shown=result.out, log=result.err)
     try:
-        return outcome._replace(output=parse_answer(result.out, width).numbers)
+        outcome = outcome._replace(output=parse_answer(result.out, shape[1]).numbers)
     except CommandError as error:
-        cause = printable(str(error)) if result.out.strip() else "it printed nothing"
-        return outcome._replace(problem=f"Wrong format: {cause}.\nPrint {_EXPECTED_FORMAT}.")
+        cause = str(error) if result.out.strip() else "it printed nothing"
+        advice = (f"Print {_EXPECTED_FORMAT}.",)
+        outcome = outcome._replace(problem=f"Wrong format: {cause}.", advice=advice)
+    if outcome.output is not None and outcome.output.shape == shape:
+        return outcome
+    found = find_result(result.out, shape)
+    return outcome if found is None else Outcome(found, log=result.err)

@@ -42,9 +42,10 @@ class _Fork:
 
 def serve(job: dict[str, Any]) -> bool:
     """Returns True in a forked child, which is then to become the program."""
-    if job["preload"] and not job["fork"]:
-        job["seconds"] += 2 * _seconds_to_import(job["preload"])
-    for name in job["preload"] if job["fork"] else ():
+    preload = job["script"]["preload"] if job["script"] else []
+    if preload and not job["fork"]:
+        job["seconds"] += 2 * _seconds_to_import(preload)
+    for name in preload if job["fork"] else ():
         with contextlib.suppress(Exception):  # the program will meet the error itself
             importlib.import_module(name)
     gc.freeze()  # or each child would copy every page as it collects garbage at its exit
@@ -77,8 +78,9 @@ def _seconds_to_import(names: list[str]) -> float:
 def _start(job: dict[str, Any], files: list[Any]) -> "subprocess.Popen[bytes] | _Fork | None":
     if not job["fork"]:
         stdin, stdout, stderr = files
+        again = [sys.executable, "-P", __file__, json.dumps(job | {"is_child": True})]
         return subprocess.Popen(
-            job["command"],
+            again if job["script"] else job["command"],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
@@ -118,15 +120,13 @@ def _text(file: IO[bytes], most_bytes: int) -> str:
     return file.read(most_bytes).decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
 
-def become(argv: list[str]) -> None:
-    """Does what `python program.py` does, down to the traceback."""
-    path = os.path.abspath(argv[0])
-    sys.argv = argv
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+def become(path: str, folders: list[str], package: str) -> None:
+    """Does what `python program.py` does, down to the traceback, and finds its package too."""
+    sys.argv, sys.path = [path], [folders[0], *sys.path, *folders[1:]]
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
     program = sys.modules["__main__"] = types.ModuleType("__main__")
-    program.__file__ = path
+    program.__file__, program.__package__ = path, package
     try:
         with open(path, "rb") as file:
             code = compile(file.read(), path, "exec")
@@ -139,5 +139,5 @@ def become(argv: list[str]) -> None:
 
 if __name__ == "__main__":
     _job = json.loads(sys.argv[1])
-    if serve(_job):
-        become(_job["command"][1:])
+    if "is_child" in _job or serve(_job):
+        become(_job["command"][0], _job["script"]["folders"], _job["script"]["package"])

@@ -1,104 +1,124 @@
-"""`learn.check`: tests a function, with the kind of matrix that it was written for."""
+"""`learn.check`: tests a function or a module, called in the way that it was written for."""
 
 import contextlib
 import functools
 import inspect
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from ..arrays import as_float64
-from ..exercise import Exercise
+from ..calling.caller import Target
+from ..calling.forms import role_of
+from ..calling.layers import dissect
+from ..calling.search import Attempt, Search
+from ..calling.signature import (
+    NoFormError,
+    constructor_arguments,
+    entry_of,
+    libraries_named,
+    parameters_of,
+    stated_axes,
+)
 from ..limits import MAX_TIME_LIMIT, TIME_LIMIT
-from .guard import guarded
-from .judge import Solution, Trial, run_cases, write_report
-from .report import Outcome, Report
-
-Converter = Callable[[np.ndarray], Any]
+from .guard import Guard, guarded
+from .judge import write_report
+from .report import Report, excerpt
 
 
-def check(function: Callable[..., Any], *, time_limit: float = TIME_LIMIT) -> Report:
-    """Tests `function(q, k, v)`, which takes three (n, d) matrices and returns one.
+def check(function: Any, *, time_limit: float = TIME_LIMIT) -> Report:
+    """Tests a function, a module or a module's class, and finds out how it wants to be called.
 
-    It may be written for lists, NumPy or PyTorch. It is right if it agrees to 4 decimals, give or
-    take the last. The report is true if every case passes, and its text says which step is wrong.
+    It may be written for lists, NumPy or PyTorch, with a batch and heads or without, and may take
+    a mask, sizes or weight matrices. It is right if it agrees to 4 decimals, give or take the last.
+    The report is true if every case passes, and its text says which step is wrong.
     `time_limit` is in seconds for each call.
     """
-    if not callable(function):
-        raise TypeError(f"function is {reprlib.repr(function)}; expected a function of q, k and v")
+    if not is_testable(function):
+        raise TypeError(
+            f"function is {reprlib.repr(function)}; expected a function of q, k and v, or a module"
+        )
     if not 0 < time_limit <= MAX_TIME_LIMIT:
         raise ValueError(f"time_limit is {time_limit}; expected above 0, at most {MAX_TIME_LIMIT}")
-    attempts: list[tuple[Solution, list[Trial]]] = []
-    for convert in _converters(function):
-        solution = functools.partial(_call, function, convert, time_limit)
-        trials = run_cases(solution)
-        if trials[-1].outcome.is_endless or all(trial.passed for trial in trials):
-            return write_report(solution, trials)
-        attempts.append((solution, trials))
-    return write_report(*max(attempts, key=lambda attempt: _merit(attempt[1])))
+    return examine(function, functools.partial(guarded, seconds=time_limit), time_limit)
 
 
-def _converters(function: Callable[..., Any]) -> Iterator[Converter]:
-    """Each makes a fresh copy. The likeliest comes first, and so wins a draw."""
-    libraries = _libraries_named(function)
-    if "torch" in libraries:
-        yield from _tensors()
-    plain: list[Converter] = [np.ndarray.copy, np.ndarray.tolist]
-    yield from plain if libraries else reversed(plain)
-    if "torch" not in libraries:
-        yield from _tensors()
+def is_testable(solution: Any) -> bool:
+    return inspect.isclass(solution) or entry_of(solution) is not None
 
 
-def _tensors() -> Iterator[Converter]:
-    """PyTorch is never imported here: a function that needs it has done that by now."""
-    if torch := sys.modules.get("torch"):
-        for dtype in (torch.float32, torch.float64):
-            yield functools.partial(_as_tensor, torch, dtype)
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """On a busy machine, PyTorch's threads take milliseconds to meet for each tiny product."""
+    with contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
-def _as_tensor(torch: Any, dtype: Any, matrix: np.ndarray) -> Any:
-    return torch.tensor(matrix.tolist(), dtype=dtype)
+@_on_one_thread()
+def examine(solution: Any, guard: Guard, seconds: float) -> Report:
+    """Every call of the learner's code goes through `guard`."""
+    name = getattr(solution, "__name__", type(solution).__name__)
+    built: dict[str, object] = {}
+    try:
+        if inspect.isclass(solution):
+            built = constructor_arguments(solution)
+            name += f"({', '.join(f'{key}={value!r}' for key, value in built.items())})"
+            solution, outcome = guard(functools.partial(solution, **built))
+            if outcome.problem:
+                reason = [f"It could not be built as {name}. {outcome.problem}"]
+                raise NoFormError(*reason, *excerpt("Its messages:", outcome.log))
+        search = _search(solution, name, built, guard, seconds)
+        attempt, trials = search.best()
+    except NoFormError as error:
+        return _no_verdict(name, list(error.args))
+    if not trials:
+        return _no_verdict(name, _tried(search.attempts, attempt))
+    form = attempt.form
+    return write_report(form.solve, trials, f"Called as {form.describe()}.", form.geometry.sizes)
 
 
-def _libraries_named(function: Callable[..., Any]) -> set[str]:
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function):
-        return set()
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    modules = {value.__name__.partition(".")[0] for value in named if inspect.ismodule(value)}
-    return modules & {"numpy", "torch", "jax"}
+def _search(
+    solution: Any, name: str, built: dict[str, object], guard: Guard, seconds: float
+) -> Search:
+    if (entry := entry_of(solution)) is None:
+        raise NoFormError("It has no method `forward`, and no other that takes Q, K and V.")
+    call, function = entry
+    anatomy = dissect(getattr(function, "__self__", None), function)
+    for key, value in built.items():
+        if (role := role_of(key)) and type(value) is int:
+            anatomy.sizes.setdefault(role.name, value)
+    parameters = parameters_of(function, bool(anatomy.projections))
+    target = Target(name, call, parameters, anatomy, guard)
+    return Search(target, libraries_named(function), stated_axes(function), seconds)
 
 
-def _merit(trials: list[Trial]) -> tuple[object, ...]:
-    """Given the wrong kind of matrix, code crashes on every case, and sooner than on its bug."""
-    always_crashes = all(trial.outcome.progress for trial in trials)
-    progress = trials[-1].outcome.progress if always_crashes else ()
-    return sum(trial.passed for trial in trials), not always_crashes, progress
+def _tried(attempts: list[Attempt], furthest: Attempt) -> list[str]:
+    forms = [attempt.form for attempt in attempts]
+    containers = dict.fromkeys(form.container.words for form in forms)
+    layouts = dict.fromkeys(f"({', '.join(form.layout.axes)})" for form in forms)
+    lines = [f"Tried: {', '.join(containers)}; each as {', '.join(layouts)}."]
+    for index, parameter in enumerate(furthest.form.target.parameters):
+        values = dict.fromkeys(x.words for form in forms if (x := form.values[index]) and x.words)
+        lines += [f"Tried as {parameter.name}: {', '.join(values)}."] if values else []
+    return [
+        *lines,
+        f"It got furthest as {furthest.form.describe()}.",
+        *excerpt("If that is how to call it, then this is a fault:", furthest.outcome.log),
+    ]
 
 
-def _call(
-    function: Callable[..., Any], convert: Converter, seconds: float, exercise: Exercise
-) -> Outcome:
-    matrices = convert(exercise.q), convert(exercise.k), convert(exercise.v)
-    value, outcome = guarded(lambda: function(*matrices), seconds)
-    if outcome.problem:
-        return outcome
-    with contextlib.suppress(TypeError, ValueError, RuntimeError):
-        output = as_float64(value)
-        if not (isinstance(value, tuple) and output.ndim == 3):  # such as (output, weights)
-            return outcome._replace(output=output)
-    return outcome._replace(problem=_not_a_matrix(value), shown=reprlib.repr(value))
-
-
-def _not_a_matrix(value: object) -> str:
-    if value is None:
-        return "Wrong format: it returned None; expected a matrix. Is `return` missing?"
-    if isinstance(value, tuple):
-        return "Wrong format: it returned a tuple; expected one matrix, the output alone."
-    return (
-        f"Wrong format: the {type(value).__name__} that it returned is not a matrix; "
-        "expected n rows of d numbers."
-    )
+def _no_verdict(name: str, reasons: list[str]) -> Report:
+    called = name.partition("(")[0]
+    lines = [
+        f"No verdict: no way was found to call {called}.",
+        *reasons,
+        "",
+        "Fill in this adapter, and test it instead:",
+        "  def adapter(q, k, v):  # each is (tokens, dim)",
+        f"      output = {called if called.isidentifier() else 'solution'}(...)",
+        "      return output  # (tokens, dim)",
+    ]
+    return Report.of(0, 0, lines)

@@ -1,6 +1,8 @@
 """Calls a learner's code in this process, and stops an endless loop or endless printing."""
 
 import contextlib
+import ctypes
+import inspect
 import io
 import os
 import signal
@@ -16,6 +18,9 @@ import numpy as np
 from ..limits import MAX_PRINTED
 from .report import Outcome, too_much_output, too_slow
 
+Guard = Callable[[Callable[[], Any]], tuple[Any, Outcome]]
+
+_MISFITS = TypeError, ValueError, LookupError, AttributeError, RuntimeError, AssertionError
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -52,7 +57,9 @@ def guarded(call: Callable[[], Any], seconds: float) -> tuple[Any, Outcome]:
         return None, too_slow(seconds, "It was at:\n" + "".join(_own_frames(stop).format()))
     except _TooMuchOutput:
         return None, too_much_output(log.getvalue())
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         summary = traceback.TracebackException.from_exception(error)
         summary.stack = _own_frames(error)
         steps, frame = [], error.__traceback__
@@ -63,7 +70,15 @@ def guarded(call: Callable[[], Any], seconds: float) -> tuple[Any, Outcome]:
             problem=f"Crash: it raised {type(error).__name__}.",
             log=log.getvalue() + "".join(summary.format()),
             progress=tuple(steps),
+            may_be_misfit=_may_be_misfit(error),
         )
+
+
+def _may_be_misfit(error: BaseException) -> bool:
+    """No input makes a library lack a function, or a function lack a body."""
+    is_typo = isinstance(error, AttributeError) and inspect.ismodule(error.obj)
+    is_unfinished = isinstance(error, NotImplementedError | RecursionError)
+    return isinstance(error, _MISFITS) and not is_typo and not is_unfinished
 
 
 def _own_frames(error: BaseException) -> traceback.StackSummary:
@@ -72,22 +87,27 @@ def _own_frames(error: BaseException) -> traceback.StackSummary:
     return traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(ours)])
 
 
-@contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """Python runs signal handlers in the main thread only, so other threads have no limit."""
-    if (
-        not hasattr(signal, "setitimer")
-        or threading.current_thread() is not threading.main_thread()
-    ):
-        yield
-        return
+def _alarm(seconds: float) -> contextlib.AbstractContextManager[None]:
     modules = len(sys.modules)
 
-    def ring(*_: object) -> None:
+    def is_due() -> bool:
+        """Importing PyTorch is slow, but no endless loop."""
         nonlocal modules
-        if len(sys.modules) == modules:
+        before, modules = modules, len(sys.modules)
+        return before == modules
+
+    has_signals = hasattr(signal, "setitimer")
+    is_main = threading.current_thread() is threading.main_thread()
+    return (_signal_alarm if has_signals and is_main else _thread_alarm)(seconds, is_due)
+
+
+@contextlib.contextmanager
+def _signal_alarm(seconds: float, is_due: Callable[[], bool]) -> Iterator[None]:
+    """Unlike a thread, a signal also ends a sleep or a wait."""
+
+    def ring(*_: object) -> None:
+        if is_due():
             raise _TooSlow
-        modules = len(sys.modules)  # importing PyTorch is slow, but no endless loop
 
     handler = signal.signal(signal.SIGALRM, ring)
     timer = signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
@@ -97,3 +117,21 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+@contextlib.contextmanager
+def _thread_alarm(seconds: float, is_due: Callable[[], bool]) -> Iterator[None]:
+    caller, ended, lock = ctypes.c_ulong(threading.get_ident()), threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        while not ended.wait(seconds):
+            with lock:
+                if not ended.is_set() and is_due():
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(caller, ctypes.py_object(_TooSlow))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        with lock:
+            ended.set()

@@ -8,7 +8,7 @@ import numpy as np
 from ..diagnosis.solution import diagnose
 from ..exercise import CLASSIC_DECIMALS, TOLERANCE, Exercise
 from ..words import counted, size
-from .cases import LARGE, Case, all_cases, as_input
+from .cases import ANY_SIZE, LARGE, Case, Sizes, all_cases, as_input
 from .report import Outcome, Report, excerpt
 
 Solution = Callable[[Exercise], Outcome]
@@ -25,33 +25,37 @@ class Trial(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.output is not None and not _differs(self.output, self.expected).any()
+        return self.output is not None and not differs(self.output, self.expected).any()
 
 
-def run_cases(solution: Solution) -> list[Trial]:
+def run_cases(solution: Solution, sizes: Sizes = ANY_SIZE) -> list[Trial]:
     trials, outcome = [], Outcome()
-    for case in all_cases():
+    for case in all_cases(sizes):
         if not outcome.is_endless:
             outcome = solution(case.exercise)
         trials.append(Trial(case, case.exercise.steps().output, outcome))
     return trials
 
 
-def write_report(solution: Solution, trials: list[Trial]) -> Report:
+def write_report(
+    solution: Solution, trials: list[Trial], called: str, sizes: Sizes = ANY_SIZE
+) -> Report:
     failures = [trial for trial in trials if not trial.passed]
     passed = len(trials) - len(failures)
-    lines = [f"Passed {passed} of {len(trials)} cases."]
+    lines = [f"Passed {passed} of {len(trials)} cases.", called]
     if failures:
         is_cut_short = failures[-1].outcome.is_endless
         if is_cut_short:
             lines[0] += " The test stopped at a case that did not end."
         lines += ["", *_failure(failures[0])]
         if not is_cut_short:
-            advice = _rounding(trials) or _diagnosis(solution, trials) or _in_common(failures)
+            advice = _rounding(trials) or _diagnosis(solution, trials, sizes)
+            if not advice or any(trial.output is None for trial in failures):
+                advice += _in_common(failures, len(trials))
             lines += ["", *advice] if advice else []
         elif not failures[0].outcome.is_endless:
             lines += ["", f"On a larger case: {failures[-1].outcome.problem}"]
-    return Report(passed, len(trials), "\n".join(lines))
+    return Report.of(passed, len(trials), lines)
 
 
 def _well_shaped(outcome: Outcome, exercise: Exercise) -> np.ndarray | None:
@@ -59,17 +63,18 @@ def _well_shaped(outcome: Outcome, exercise: Exercise) -> np.ndarray | None:
     return outcome.output if fits else None
 
 
-def _differs(output: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
+def differs(output: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
     return np.asarray(~(np.abs(output - expected) <= tolerance))
 
 
 def _failure(trial: Trial) -> list[str]:
     case, expected, outcome = trial
-    n, d = expected.shape
+    n, d = case.exercise.q.shape
     got = outcome.shown or ("" if outcome.output is None else _rows(outcome.output))
     return [
         f"The smallest case that fails has n = {n}, d = {d}{case.theme and ' and ' + case.theme}.",
-        outcome.problem if outcome.output is None else _difference(outcome.output, expected),
+        outcome.problem or _difference(outcome.output, expected),
+        *outcome.advice,
         *excerpt("Input (n d, then the rows of Q, K and V):", as_input(case.exercise)),
         *excerpt("Expected:", _rows(expected)),
         *excerpt("Got:", got),
@@ -77,11 +82,12 @@ def _failure(trial: Trial) -> list[str]:
     ]
 
 
-def _difference(output: np.ndarray, expected: np.ndarray) -> str:
+def _difference(output: np.ndarray | None, expected: np.ndarray) -> str:
+    assert output is not None
     if output.shape != expected.shape:
         found = size(*output.shape) if output.ndim == 2 else f"shape {output.shape}"
         return f"Wrong shape: the output has {found}; expected {size(*expected.shape)}."
-    row, column = np.argwhere(_differs(output, expected))[0]
+    row, column = np.argwhere(differs(output, expected))[0]
     return (
         f"Wrong numbers: row {row + 1}, column {column + 1} is {output[row, column]:z.4f}; "
         f"expected {expected[row, column]:z.4f}."
@@ -101,7 +107,7 @@ def _rounding(trials: list[Trial]) -> list[str]:
         return (
             trial.output is not None
             and np.allclose(trial.output, trial.output.round(decimals), rtol=0, atol=1e-6)
-            and not _differs(trial.output, trial.expected, 0.5 / 10**decimals + TOLERANCE).any()
+            and not differs(trial.output, trial.expected, 0.5 / 10**decimals + TOLERANCE).any()
         )
 
     for decimals in range(CLASSIC_DECIMALS):
@@ -113,7 +119,9 @@ def _rounding(trials: list[Trial]) -> list[str]:
     return []
 
 
-def _diagnosis(solution: Solution, trials: list[Trial]) -> list[str]:
+def _diagnosis(solution: Solution, trials: list[Trial], sizes: Sizes) -> list[str]:
+    if all(trial.passed or trial.outcome.is_near for trial in trials):
+        return []
     evidence = [
         (trial.case.exercise, trial.output)
         for trial in trials
@@ -127,17 +135,22 @@ def _diagnosis(solution: Solution, trials: list[Trial]) -> list[str]:
             outcome = solution(exercise)
         return _well_shaped(outcome, exercise)
 
-    return diagnose(run, evidence) if evidence else []
+    failing = [x.expected.shape[1] for x in trials if x.output is not None and not x.passed]
+    # At n = d = 4, sqrt(n), d / 2 and 2 all pass for sqrt(d).
+    dims = [sizes.dim] if sizes.dim else list(dict.fromkeys([4, 9, *failing[::-1]]))
+    return diagnose(run, evidence, dims, sizes.value_dim) if evidence else []
 
 
-def _in_common(failures: list[Trial]) -> list[str]:
+def _in_common(failures: list[Trial], total: int) -> list[str]:
     """What the failing cases have in common, where nothing better is known."""
+    if len(failures) == total or any(trial.outcome.is_near for trial in failures):
+        return []
     themes = {trial.case.theme for trial in failures}
     if len(themes) == 1 and (theme := themes.pop()):
         return [f"Only cases with {theme} fail."]
     sizes = [trial.expected.shape for trial in failures]
     if all(1 in shape for shape in sizes):
         return ["Only cases with n = 1 or d = 1 fail: is an axis of length 1 lost somewhere?"]
-    if all(n != d for n, d in sizes):
+    if all(n != d for n, d in sizes) and len({d for _, d in sizes}) > 1:
         return ["Every case with n = d passes: are n and d mixed up somewhere?"]
     return []

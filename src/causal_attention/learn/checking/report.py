@@ -15,10 +15,13 @@ _MOST_CHARACTERS = 200
 class Outcome(NamedTuple):
     output: np.ndarray | None = None  # of any shape
     problem: str = ""  # why there is none
+    advice: tuple[str, ...] = ()
     shown: str = ""  # what was printed or returned in its place
     log: str = ""  # a traceback, warnings, or prints for debugging
     is_endless: bool = False  # further cases would only waste time
     progress: tuple[int, ...] = ()  # where in each frame a crash happened
+    may_be_misfit: bool = False  # the crash is of a kind that a wrong call causes too
+    is_near: bool = False  # it gave the right shape, so it was called as it wants
 
 
 def too_slow(seconds: float, log: str = "") -> Outcome:
@@ -40,7 +43,7 @@ class Report:
 
     Attributes:
         passed: how many cases passed.
-        total: how many cases there are.
+        total: how many cases there are, or 0 if no way was found to call the solution.
         text: the report as it prints.
     """
 
@@ -48,8 +51,13 @@ class Report:
     total: int
     text: str
 
+    @classmethod
+    def of(cls, passed: int, total: int, lines: list[str]) -> "Report":
+        """Names and messages in the lines are the learner's, and must stay plain text."""
+        return cls(passed, total, "\n".join(map(printable, lines)))
+
     def __bool__(self) -> bool:
-        return self.passed == self.total
+        return self.passed == self.total > 0
 
     def __repr__(self) -> str:
         return self.text

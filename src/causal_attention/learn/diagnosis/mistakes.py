@@ -213,6 +213,11 @@ def _output_mistakes() -> Iterator[Mistake]:
         ("The weights were multiplied by K, not by V.", lambda x, weights: weights @ x.k),
     ):
         yield _mistake(OUTPUT, hint, average=average)
+    hint = "The output's rows are all one list, as in [[0.0] * d] * n: make a new list for each."
+    for row in (lambda rows: rows[..., -1:, :], lambda rows: rows.sum(axis=-2, keepdims=True)):
+        yield _mistake(
+            OUTPUT, hint, average=lambda x, w, row=row: row(w @ x.v).repeat(x.queries, axis=-2)
+        )
 
 
 OVERFLOW = _mistake(

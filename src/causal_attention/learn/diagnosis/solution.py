@@ -3,14 +3,23 @@
 import numpy as np
 
 from ..exercise import TOLERANCE, Exercise
-from .mistakes import MISTAKES, OVERFLOW
-from .probes import Run, observe, observe_overflow
+from .mistakes import MISTAKES, OVERFLOW, Mistake
+from .probes import Probes, Run
 from .recipe import Array, Recipe, row_max
 from .search import Cause, describe, find_causes, hints
 
 
-def diagnose(run: Run, evidence: list[tuple[Exercise, Array]]) -> list[str]:
-    """`evidence` is what the solution gave for inputs with small scores."""
+def diagnose(
+    run: Run, evidence: list[tuple[Exercise, Array]], dims: list[int], value_dim: int | None
+) -> list[str]:
+    """`evidence` is what the solution gave for inputs with small scores. It is probed at each of
+    `dims` until something shows."""
+    exercise, output = evidence[-1]
+    if not _agrees(run(exercise), output, exercise):
+        return [
+            "The same input gives different outputs: is dropout on, "
+            "or is something kept between calls?"
+        ]
     evidence = list(evidence)
 
     def recording(exercise: Exercise) -> Array | None:
@@ -18,7 +27,8 @@ def diagnose(run: Run, evidence: list[tuple[Exercise, Array]]) -> list[str]:
             evidence.append((exercise, output))
         return output
 
-    findings = observe(recording)
+    every = (Probes(recording, dim, value_dim or dim).observe() for dim in dims)
+    findings = next(filter(None, every), [])
     # Most recipes then fail on the first input that they are tried on.
     evidence.sort(key=lambda pair: -min(pair[0].queries, 4))
 
@@ -26,10 +36,13 @@ def diagnose(run: Run, evidence: list[tuple[Exercise, Array]]) -> list[str]:
         return all(_agrees(recipe.output(x), output, x) for x, output in evidence)
 
     causes = [] if fits(Recipe()) else find_causes(fits)
-    if (overflow := observe_overflow(run)) and not any(map(_overflows_anyway, causes)):
-        findings.append(overflow)
     # A cause that gives every output is surer of the step than a probe is.
     suspects = [{mistake.step for mistake in cause} for cause in causes]
+    if suspects:
+        findings = [x for x in findings if x.step is None or x.step in set().union(*suspects)]
+    overflow = Probes(run, dims[0], value_dim or dims[0]).overflow()
+    if overflow and not any(map(_overflows_anyway, causes)):
+        findings.append(overflow)
     suspects = suspects or [{finding.step for finding in findings if finding.step}]
     if overflow in findings:
         suspects = [steps | {OVERFLOW.step} for steps in suspects]
@@ -42,11 +55,16 @@ def diagnose(run: Run, evidence: list[tuple[Exercise, Array]]) -> list[str]:
     return lines + (describe(hints(causes)) if causes else [])
 
 
+def single_mistakes(exercise: Exercise, output: Array) -> list[Mistake]:
+    """Those that give this output, each on its own."""
+    return [x for x in MISTAKES if _agrees(Recipe(**x.changes).output(exercise), output, exercise)]
+
+
 def _overflows_anyway(cause: Cause) -> bool:
     """Some mistakes fail on large scores even where the largest is subtracted."""
     plainest = (next(m for m in MISTAKES if m.hint == mistake.hint) for mistake in cause)
     changes = {field: part for mistake in plainest for field, part in mistake.changes.items()}
-    return observe_overflow(Recipe(**changes).output) is not None
+    return Probes(Recipe(**changes).output, 4, 4).overflow() is not None
 
 
 def _agrees(predicted: Array | None, output: Array, exercise: Exercise) -> bool:
