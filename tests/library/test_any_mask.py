@@ -137,12 +137,16 @@ def test_a_table_of_one_row_and_joined_flex_rules_need_no_batch():
 
 @pytest.mark.parametrize("tokens", [8, KEYS])
 def test_a_rule_that_reduces_is_right_or_refused(tokens):
-    table = np.ones((tokens, 3), int)
+    table, places = np.ones((tokens, 3), int), np.arange(2 * tokens).reshape(-1, 2)
     table[5] = 0
     expected = np.tri(tokens, dtype=bool) & (np.arange(tokens) != 5)[:, None]
     for rule in (
         lambda b, h, i, j: (j <= i) & (table[i].max() > 0),
         lambda b, h, i, j: (j <= i) & table[j].any(),
+        lambda b, h, i, j: (i - j == 2) & (table[i].max() > 0),  # one wrong pair
+        lambda b, h, i, j: (i - j == 2) & table[j].any(),
+        lambda b, h, i, j: (j == 0) | (i == table[j].sum()),
+        lambda b, h, i, j: abs(places[i] - places[j]).max() < 2,
     ):
         with pytest.raises(ValueError, match="Give a reduction its axis"):
             Mask.from_function(rule, tokens, tokens)

@@ -6,6 +6,7 @@ derived.py      masks made from other masks
 operands.py     a `Mask` on its way across a tracer
 mask.py         `Mask` and its makers
 rules.py        a function of indices, evaluated piece by piece
+pairwise.py     the check that such a function did not mix pairs
 bounds.py       the lowering to the one form that kernels know
 tiles.py        what bounds cannot say, as tiles of bits
 sequences.py    packed sequences

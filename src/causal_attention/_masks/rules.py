@@ -1,6 +1,7 @@
 """Evaluates `rule(b, h, i, j)` a piece at a time, on the arrays of any framework."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -10,14 +11,13 @@ import numpy as np
 
 from .. import _arrays
 from .._arrays import Array
-from . import tiles
+from . import pairwise, tiles
 from .pattern import OPEN, Pattern
 
 Rule = Callable[[Any, Any, Any, Any], Any]
 
 # Pairs in a piece. NumPy gains if its temporaries stay in cache; the others pay more for a call.
 _PIECE = {"numpy": 2**18, "torch": 2**19, "jax": 2**21}
-_ALL_CHECKED = 2**12  # pairs; a call on one takes some microseconds
 
 
 class _TracedError(Exception):
@@ -194,19 +194,27 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
     width = min(-(-keys // 8) * 8, most // tiles.TILE)
     height = most // width // tiles.TILE * tiles.TILE
 
+    def span(b: int, h: int, rows: slice, columns: slice) -> np.ndarray:
+        piece = indices.call(rule, b, h, rows, columns)
+        if _arrays.is_traced(piece):
+            raise _TracedError
+        return _arrays.to_numpy(piece, "the rule's result")
+
     def bands() -> Iterator[np.ndarray]:
+        may_mix = indices.name != "numpy" or not pairwise.is_arithmetic(rule, batch, heads)
+        answers = pairwise.Answers(shape, span, functools.partial(indices.alone, rule))
         for top in range(0, queries, height):
             rows = slice(top, min(top + height, queries))
             band = np.empty((batch, heads, rows.stop - top, -(-keys // 8)), np.uint8)
             for b, h, left in itertools.product(range(batch), range(heads), range(0, keys, width)):
-                piece = indices.call(rule, b, h, rows, slice(left, min(left + width, keys)))
-                if _arrays.is_traced(piece):
-                    raise _TracedError
-                piece = _arrays.to_numpy(piece, "the rule's result")
+                columns = slice(left, min(left + width, keys))
+                piece = span(b, h, rows, columns)
                 band[b, h, :, left // 8 : (left + width) // 8] = tiles.pack(piece)
-            if indices.has_broadcast:
-                _check_pairs(rule, indices, band, _sample(rows, queries, keys), top)
+                if may_mix and indices.has_broadcast:
+                    answers.add(b, h, rows, columns, piece)
             yield band
+        if may_mix and indices.has_broadcast:
+            answers.check()
 
     # Under `jit`, even arithmetic on known indices would otherwise be traced.
     at_once = sys.modules["jax"].ensure_compile_time_eval if indices.name == "jax" else None
@@ -215,28 +223,6 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
             return tiles.from_bands(bands(), keys)
     except _TracedError:
         return _whole(rule, shape, indices)
-
-
-def _sample(rows: slice, queries: int, keys: int) -> list[tuple[int, int]]:
-    """Every pair of a small mask. In a large one, each query with its own key and one other."""
-    query = range(rows.start, rows.stop)
-    if queries * keys <= _ALL_CHECKED:
-        return list(itertools.product(query, range(keys)))
-    others = np.random.default_rng(rows.start).integers(keys, size=len(query)).tolist()
-    return [*((i, (i - queries) % keys) for i in query), *zip(query, others, strict=True)]
-
-
-def _check_pairs(
-    rule: Rule, indices: _Indices, band: np.ndarray, pairs: list[tuple[int, int]], top: int
-) -> None:
-    """NumPy cannot map a rule over scalars, so its answers are compared with those on scalars."""
-    for b, h, (i, j) in itertools.product(range(len(band)), range(band.shape[1]), pairs):
-        if indices.alone(rule, b, h, i, j) != bool(band[b, h, i - top, j // 8] >> j % 8 & 1):
-            raise ValueError(
-                f"rule gives one answer for query {i} and key {j} alone, and another among other "
-                "pairs; expected it to work pair by pair on arrays. Give a reduction its axis, "
-                "as in table[i].max(axis=-1), and write table[i, j] for table[i][j]"
-            )
 
 
 def _whole(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) -> Pattern:
