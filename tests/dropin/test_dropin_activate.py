@@ -95,6 +95,17 @@ def test_a_left_padded_row_of_lowest_floats_is_as_in_pytorch():
     assert_served(call, 2)
 
 
+@pytest.mark.parametrize("huge", [-1e9, torch.finfo(torch.float32).min])
+def test_a_huge_mask_on_a_whole_row_has_the_gradient_of_the_steps(huge):
+    inputs, mask = leaves(dtype=torch.float32), torch.zeros(9, 9)
+    mask[2] = huge
+    with registry.sdpa_kernel(registry.SDPBackend.MATH):
+        expected = with_gradients(sdpa(*inputs, mask), inputs)
+    with compat.activate() as activation:
+        assert_close(with_gradients(sdpa(*inputs, mask), inputs), expected)
+    assert activation.served == 2
+
+
 @pytest.mark.parametrize("shapes", [[SHAPE] * 3, [SHAPE[1:]] * 3])
 @pytest.mark.parametrize("first", [False, True])
 def test_the_switch_may_turn_between_forward_and_backward(first, shapes):

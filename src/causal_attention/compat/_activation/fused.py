@@ -11,6 +11,8 @@ from ..._masks import EVERY_KEY, TOP_LEFT_CAUSAL
 from ..._plan import Options, Plan, Source, differentiate_part, make_plan, run_part
 from .worth import BACKWARD, FORWARD, Least, is_worth_it
 
+_MOST_LSE_ERROR = 2.0**-13  # each weight's relative error; float32 reaches it at an lse of 1,024
+
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, is_causal: bool = False, *,
@@ -34,8 +36,12 @@ def backward(
     plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale, BACKWARD)
     if plan is None:
         return None
-    stats = lse.new_ones((*lse.shape, 2))  # with lse for a maximum, every sum is 1
-    stats[..., 0] = lse
+    if attn_mask is not None and (lse.abs() * torch.finfo(lse.dtype).eps > _MOST_LSE_ERROR).any():
+        # A mask such as -1e9 covers a whole row, and rounding has taken its sum out of lse.
+        stats = run_part(plan, q, Source(k, v))[1]
+    else:
+        stats = lse.new_ones((*lse.shape, 2))  # with lse for a maximum, every sum is 1
+        stats[..., 0] = lse
     found = differentiate_part(plan, q, Source(k, v), (out, stats), (grad_out, None))
     return tuple(
         x if x.dtype == q.dtype and x.transpose(1, 2).is_contiguous()
