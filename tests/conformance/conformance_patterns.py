@@ -117,6 +117,19 @@ def kept_first_with_padding(n, b, i, p, j):
     return Case(mask, ((p - 11 < j) | (j < 35)) & (j != 33) & (j <= p))
 
 
+def kept_first_of_each_document(n, b, i, p, j):
+    key, padding = np.arange(n), np.array([0, 8])
+    valid = key % 75 >= padding[:, None]
+    mask = causal(window=6, keep_first=4, documents=key // 75, valid=valid)
+    lasts = (p - 6 < j) | (j % 75 < padding[b] + 4)
+    return Case(mask, lasts & valid[b, j] & (j // 75 == p // 75) & (j <= p))
+
+
+def kept_first_within_documents(n, b, i, p, j):
+    mask = causal(window=9, keep_first=4) & causal(documents=np.arange(n) // 75)
+    return Case(mask, ((p - 9 < j) | (j < 4)) & (j // 75 == p // 75) & (j <= p))
+
+
 def full(n, b, i, p, j):
     return Case(Mask.from_bounds(0, n), j >= 0)
 
@@ -160,8 +173,8 @@ PATTERNS = [
     plain, top_left, negative_offset, offset_past_the_keys, offset_per_row, narrow_window,
     wide_window, kept_first, kept_past_a_tile, chunks, chunks_after_padding, prefix,
     prefix_and_window, documents, documents_and_window, left_padding, right_padding, holes,
-    kept_first_with_padding, full, zigzag_shard, scattered_intervals, evicted_keys,
-    one_prompt_many_answers, dilated, checkerboard,
+    kept_first_with_padding, kept_first_of_each_document, kept_first_within_documents, full,
+    zigzag_shard, scattered_intervals, evicted_keys, one_prompt_many_answers, dilated, checkerboard,
 ]  # fmt: skip
 
 

@@ -25,6 +25,9 @@ OPTIONS = {
     "window": {"mask": causal(window=20)},
     "kept keys": {"mask": causal(window=9, keep_first=60)},
     "kept keys and padding": {"mask": causal(window=9, keep_first=70, valid=VALID)},
+    "kept keys of documents": {
+        "mask": causal(window=9, keep_first=3, documents=DOCUMENTS, valid=VALID)
+    },
     "chunks": {"mask": causal(chunk=45, valid=VALID)},
     "prefix": {"mask": causal(prefix=[120, 3])},
     "prefix and window": {"mask": causal(prefix=[70, 3], window=30)},
