@@ -162,6 +162,20 @@ def test_dropout_beside_a_huge_bias_on_a_whole_row(huge):
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (dot_product_attention, {}),
+        (flax_attention, {"dropout_rng": jax.random.key(0), "dropout_rate": 0.4}),
+    ],
+)
+def test_a_hidden_nan_reaches_no_result_or_gradient(function, options):
+    def call(q, x):
+        return function(q, x, x, mask=(jnp.arange(9) < 5)[None, None, None], **options)
+
+    assert_close(*(with_gradients(call, Q[:, :, :2], K.at[:, 5:].set(x)) for x in (jnp.nan, 1)))
+
+
 def test_a_custom_einsum_is_refused():
     with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
         flax_attention(Q, K, V, qk_attn_weights_einsum=jnp.einsum)
