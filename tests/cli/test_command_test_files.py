@@ -54,6 +54,11 @@ def test_a_lesson_may_fail_in_what_the_solution_does_not_need(save):
     assert run("--test", "lesson.py").out.startswith(PASSED)
 
 
+def test_a_library_that_only_annotations_name_may_be_missing(save):
+    save("mine.py", "from absent import Rows\n" + FUNCTION.replace(": Matrix", ": Rows[float]"))
+    assert run("--test", "mine.py").out.startswith(PASSED)
+
+
 @pytest.mark.parametrize(
     ("line", "name"),
     [

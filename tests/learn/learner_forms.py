@@ -79,6 +79,16 @@ def attention(x, w_q, w_k, w_v, w_o, num_heads, mask=None):
     hidden = scores if mask is None else np.where(mask[:, None], scores, -1e9)
     return (softmax(hidden, -1) @ v).swapaxes(1, 2).reshape(b, n, width) @ w_o.T
 """,
+    "weights for each head": """
+def attention(x, w_q, w_k, w_v):
+    n, outputs = len(x), []
+    for a, b, c in zip(w_q, w_k, w_v):
+        d = b.shape[-1]
+        scores = (x @ a) @ (x @ b).T / math.sqrt(d)
+        hidden = np.where(np.tri(n), scores, -1e9)
+        outputs.append(softmax(hidden, -1) @ x @ c)
+    return np.concatenate(outputs, axis=-1)
+""",
     "tokens before heads": """
 def attention(q, k, v):
     _, n, _, d = q.shape

@@ -55,7 +55,7 @@ def test_the_call_is_described(form, words):
     [
         ("one head", {"math.sqrt(d)": "math.sqrt(C)"}, {1}, "2.31x too small at d = 6"),
         ("fused", {"math.sqrt(d)": "math.sqrt(C)"}, {1}, "2x too small at d = 8"),
-        ("x and weights", {"W_k.shape[1]": "X.shape[1]"}, {1}, "2x too small"),
+        ("x and weights", {"W_k.shape[1]": "X.shape[1]"}, {1}, "right with square weight"),
         ("x and weights", {"X @ W_k": "X @ W_q"}, {1}, "do not follow"),
         ("fused", {"q @ k.t": "k @ q.t"}, {1}, "swapped"),
         ("one head", {"self.value(x)": "self.key(x)"}, {4}, "by K, not by V"),
@@ -107,6 +107,66 @@ def test_float32_is_enough_at_any_head_size(dim):
     assert check("one head", {"Head(6)": f"Head({dim})"})
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"self.key(x)": "self.key.forward(x)"},
+        {"self.key(x)": "x @ self.key.weight.T + self.key.bias"},
+        {"self.tril[:n, :n]": "self.tril"},
+    ],
+)
+def test_a_module_may_use_its_parts_in_other_ways(edit):
+    assert check("one head", edit)
+    assert blamed(check("one head", edit, FAULTS["scales by n"][0]).text) == {1}
+
+
+@pytest.mark.parametrize(
+    ("form", "edit"),
+    [
+        ("one head", {"self.key": "self.make_keys", "self.query": "self.queryMaker"}),
+        ("one head", {"Head(6)": "Head", "head_size": "inner_features"}),
+        ("one head", {"Head(6)": "Head", "head_size": "output_dim"}),
+        ("a list of heads", {"self.proj": "self.mixer"}),
+        ("numpy class", {"        self.b_v =": "        self.Q = np.ones((3, 2)); self.b_v ="}),
+        ("x and weights", {"X @ W_q": "W_q(X)", "X @ W_k": "W_k(X)", "X @ W_v": "W_v(X)"}
+            | {"W_k.shape[1]": "W_k(X).shape[1]"}),
+        ("heads and an output matrix", {"num_heads, mask": "mask", "num_heads": "4"}),
+        ("heads and an output matrix", {"w_o, ": "w_o, b_out, ", "w_o.T": "w_o.T + b_out"}),
+        ("mask to add", {"mask": "penalty"}),
+    ],
+)  # fmt: skip
+def test_other_names_and_habits_are_understood(form, edit):
+    assert check(form, edit)
+    assert blamed(check(form, edit, FAULTS["scales by n"][0]).text) == {1}
+
+
+@pytest.mark.parametrize(
+    ("form", "edit", "words"),
+    [
+        ("mask to add", {"+ mask": "+ np.tri(n) * mask", "mask": "bonus"}, "`bonus` is a mask"),
+        ("one head", {".key": ".a", ".query": ".b", ".value": ".c"}, "do not say which gives Q"),
+        (
+            "a list of heads",
+            {
+                "return self.proj(": "return self.mix(",
+                "32)\n": "32)\n        self.mix = nn.Linear(6, 6)\n",
+            },
+            "no part of attention, such as `mix`",
+        ),
+    ],
+)
+def test_a_failure_that_may_come_of_a_guess_blames_nothing(form, edit, words):
+    report = check(form, edit)
+    assert report.total == 0 and words in report.text, report
+
+
+def test_a_class_is_built_with_widths_that_differ_unless_it_needs_them_equal():
+    widths = {"Head(6)": "Head", "self, head_size": "self, embedding_dim, hidden_dim"}
+    widths |= {"(32, head_size)": "(embedding_dim, hidden_dim)"}
+    assert blamed(check("one head", widths, {"math.sqrt(d)": "math.sqrt(C)"}).text) == {1}
+    assert check("one head", widths, {"self.value(x)": "self.value(x).view(B, n, C)"})
+
+
 def test_a_wrapper_of_pytorchs_layer_is_tested():
     torch = pytest.importorskip("torch")
 
@@ -129,7 +189,7 @@ def test_a_module_is_left_as_it_was(form):
     module = solution(form)
     before = {name: x.clone() for name, x in module.state_dict().items()}
     assert learn.check(module)
-    assert all(x.training and not x._forward_hooks for x in module.modules())
+    assert all(x.training and "forward" not in vars(x) for x in module.modules())
     assert all(np.array_equal(x, before[name]) for name, x in module.state_dict().items())
 
 
@@ -137,9 +197,11 @@ def test_a_module_is_left_as_it_was(form):
     ("code", "words"),
     [
         ("def attention(q, k, v, mask, rope): pass", "the parameter `rope`"),
+        ("def attention(x, wq, wk, wv): return x[0]", "The output has the wrong shape"),
         ("def attention(x): pass", "neither Q, K and V"),
         ("def attention(q, k, v): a, b, c, d, e = q.shape", "Tried: lists, NumPy arrays"),
         ("class attention:\n def __init__(self, colour): pass", "constructor's `colour`"),
+        ("class attention:\n def __init__(self, **sizes): sizes['d']", "with its arguments"),
     ],
 )
 def test_where_no_form_fits_there_is_an_adapter_and_no_score(code, words):

@@ -38,21 +38,21 @@ def load(path: str, expression: str, run: Runner) -> dict[str, Any]:
     ]
     needed = _needed([node for _, node in program], wanted)
     is_defined = any(wanted & _bound(node) for _, node in program)
-    names, flags, is_sparing = vars(_new_module(path)), 0, is_notebook
+    names, is_sparing = vars(_new_module(path)), is_notebook
     for cell, node in program:
         if is_sparing and node not in needed and not _prepares_imports(node):
             continue
-        if isinstance(node, ast.ImportFrom) and node.module == "__future__":
-            flags = __future__.annotations.compiler_flag
         is_import = isinstance(node, ast.Import | ast.ImportFrom)
-        _, outcome = run(functools.partial(_execute, node, cell.name, flags, names), is_import)
+        _, outcome = run(functools.partial(_execute, node, cell.name, names), is_import)
         if outcome.problem and (node in needed or not (is_defined or is_notebook)):
             raise LoadError(outcome, node)
         is_sparing |= bool(outcome.problem)
     return names
 
 
-def _execute(node: ast.stmt, file: str, flags: int, names: dict[str, Any]) -> None:
+def _execute(node: ast.stmt, file: str, names: dict[str, Any]) -> None:
+    """Annotations stay text, so a library that only they name need not be installed."""
+    flags = __future__.annotations.compiler_flag
     exec(compile(ast.Module([node], []), file, "exec", flags), names)
 
 
@@ -118,7 +118,9 @@ def _changed(node: ast.stmt) -> set[str]:
 def _used(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Load) else set()
-    used: set[str] = set().union(*map(_used, ast.iter_child_nodes(node)))
+    annotation = getattr(node, "annotation", getattr(node, "returns", None))
+    parts = (x for x in ast.iter_child_nodes(node) if x is not annotation)
+    used: set[str] = set().union(*map(_used, parts))
     if isinstance(node, ast.AugAssign):
         used |= _bound(node.target)
     if isinstance(node, ast.FunctionDef):
@@ -130,6 +132,6 @@ def _used(node: ast.AST) -> set[str]:
 def _prepares_imports(node: ast.stmt) -> bool:
     """Such statements may be needed without binding a name that is known."""
     if isinstance(node, ast.ImportFrom):
-        return node.module == "__future__" or node.names[0].name == "*"
+        return node.names[0].name == "*"
     is_import = isinstance(node, ast.Import) and bool(_bound(node) & {"sys", "os"})
     return is_import or (isinstance(node, ast.Expr) and ast.unparse(node).startswith("sys.path."))

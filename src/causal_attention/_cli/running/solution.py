@@ -14,7 +14,7 @@ import sys
 from ...learn.calling.forms import INPUT_TEXTS
 from ...learn.checking.cases import as_input
 from ...learn.checking.judge import run_cases, write_report
-from ...learn.checking.report import Outcome, Report, excerpt, too_much_output, too_slow
+from ...learn.checking.report import Outcome, Report, excerpt, too_much_output, too_slow, with_notes
 from ...learn.exercise import Exercise
 from ...learn.limits import MAX_IMPORT_TIME
 from ...learn.words import quoted
@@ -97,7 +97,7 @@ def _judge_program(path: str, is_python: bool, seconds: float) -> Report:
         notes = [f"A judge that compares text would want {_EXPECTED_FORMAT}."]
     elif is_python and all(x.output is None for x in trials) and (names := plausible(path)):
         notes = ["", f"To test a function alone, name it: {_option(path, names[0])}"]
-    return Report.of(report.passed, report.total, report.text.split("\n") + notes)
+    return with_notes(report, notes)
 
 
 def _judge_function(path: str, expression: str, seconds: float) -> Report:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from ..checking.judge import differs
 from ..checking.report import Outcome
 from ..exercise import Exercise
 from ..words import counted
-from .forms import NO_MASK, Container, Layout, Supplies, Value
-from .layers import Anatomy, evaluating, giving, holding
+from .forms import NO_MASK, WEIGHTS, Container, Layout, Supplies, Value
+from .layers import Anatomy, giving, holding, replaced
 from .signature import Parameter
 
 _MOST_NUMBERS = 2**20  # in what is returned: a view may claim far more than memory holds
@@ -38,6 +39,12 @@ class Target(NamedTuple):
     def takes(self, *roles: str) -> bool:
         return any(x.role and x.role.name in roles for x in self.parameters)
 
+    @property
+    def doubt(self) -> str:
+        """What was guessed, so that a failure may be ours."""
+        guessed = (x.name for x in self.parameters if x.is_guessed_mask)
+        return next((f"It is not clear that `{x}` is a mask." for x in guessed), self.anatomy.doubt)
+
 
 class Geometry(NamedTuple):
     sizes: Sizes
@@ -46,6 +53,9 @@ class Geometry(NamedTuple):
     features: int = 0  # the width of X, if there is one
     is_transposed: bool = False  # weight matrices are (out, in)
     is_interleaved: bool = False  # a fused projection has q, k and v of each head side by side
+    as_layers: bool = False  # weight parameters are called, not multiplied
+    is_stacked: bool = False  # each head has a weight matrix of its own
+    cuts_mask: bool = False  # of a module that takes only as many tokens as its mask has
     is_last_resort: bool = False
 
 
@@ -108,8 +118,14 @@ class CallForm(NamedTuple):
         if geometry.sizes.dim:
             notes.append(f"{counted(geometry.heads, 'head')} of dim {geometry.sizes.dim}")
         if projections := self.target.anatomy.projections:
-            names = dict.fromkeys(x.name.rpartition(".")[2] for x in projections)
+            names = dict.fromkeys(re.sub(r".*\.(?=\D)", "", x.name) for x in projections)
             notes.append(f"Q, K and V put in at {', '.join(names)}")
+        if geometry.is_stacked:
+            notes.append("the weights are (heads, features, dim)")
+        if geometry.as_layers:
+            notes.append("the weights are layers")
+        if geometry.cuts_mask:
+            notes.append("its stored mask is cut to fit, since it takes only one length")
         if self.part is not None:
             notes.append(f"the output is item {self.part!r} of what it returns")
         call = f"{self.target.name}({', '.join(given)}) on {self.container.words} of ({shape})"
@@ -162,6 +178,8 @@ class CallForm(NamedTuple):
     def _weights(self, whole: Exercise, role: str, values: np.ndarray) -> np.ndarray:
         shift = 0 if self.target.takes("x") else "qkv".index(role[0])
         matrix = self._inputs(whole, shift)[0, 0].T @ values[0]
+        if self.geometry.is_stacked:
+            return np.stack(np.split(matrix, self.geometry.heads, axis=1))
         return np.asarray(matrix.T if self.geometry.is_transposed else matrix)
 
     def _given(self, whole: Exercise, zeros: np.ndarray, mixer: np.ndarray) -> Supplies:
@@ -185,7 +203,11 @@ class CallForm(NamedTuple):
         anatomy = self.target.anatomy
         inputs: dict[str, list[Any]] = {}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(evaluating(anatomy))
+            for module in anatomy.modules:  # turns dropout off
+                stack.enter_context(replaced(module, "training", False))
+            for owner, name in anatomy.masks if self.geometry.cuts_mask else ():
+                cut = getattr(owner, name)[..., : whole.queries, : whole.queries]
+                stack.enter_context(replaced(owner, name, cut))
             for role in dict.fromkeys(x.role for x in anatomy.projections):
                 shares = np.split(self._projected(whole, role), len(anatomy.of(role)), axis=-1)
                 for projection, values in zip(anatomy.of(role), shares, strict=True):
@@ -223,10 +245,11 @@ class CallForm(NamedTuple):
         except _FaultError as fault:
             return Outcome(problem=str(fault), shown=reprlib.repr(returned))
         if output.shape != order.shape:
+            is_guessed = self.target.takes("wq", "wqkv")  # weights come in many shapes
             if order.shape == shape[-2:]:
-                return Outcome(output)
+                return Outcome(output, may_be_misfit=is_guessed)
             problem = f"Wrong shape: the output has shape {output.shape}; expected {order.shape}."
-            return Outcome(problem=problem)
+            return Outcome(problem=problem, may_be_misfit=is_guessed)
         heads = np.empty(shape)
         heads.flat[order.ravel()] = np.roll(output, -turn, axis=-1).ravel()
         return self._compared(heads, whole, is_varied)
@@ -237,10 +260,11 @@ class CallForm(NamedTuple):
             for x, value in zip(self.target.parameters, self.values, strict=True)
             if value is not None
         }
-        return {
-            name: self.container.make(x) if isinstance(x, np.ndarray) else x
-            for name, x in made.items()
-        }
+        made |= {k: self.container.make(x) for k, x in made.items() if isinstance(x, np.ndarray)}
+        for x in self.target.parameters if self.geometry.as_layers else ():
+            if x.role and x.role.name in WEIGHTS:
+                made[x.name] = lambda rows, matrix=made[x.name]: rows @ matrix
+        return made
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         """By position as far as possible, since a decorator may pass on nothing else."""

@@ -139,6 +139,9 @@ _FUSED = "(?:qkv|kqv|query_key_value)"
 _MATRIX = r"((x|in|inputs?|mat|matrix)_?)?{}(_?(mat|vec|in|state|tensor|list|seq|arr|row|\d)\w*)?"
 _WEIGHTS = r"(w|weights?|proj)_?{0}(_\w+)?|{0}_?(w|weight\w*|proj\w*)"
 
+# A constructor gets these in turn. They differ, so that a scale by the wrong one shows.
+WIDTHS = (32, 16, 48, 64)
+
 # The first role that matches a name has it.
 ROLES = [
     _array("wq", _WEIGHTS.format(_Q)),
@@ -151,8 +154,9 @@ ROLES = [
     _array("v", _MATRIX.format(_V)),
     _array("x", r"xs?|inp(uts?)?|hidden(_states?)?|(\w+_)?embeddings?|tokens|seq(uence)?|src|x_in"),
     _array("output", rf"{_O}(_\w*(buf|mat|ptr)\w*)?|res(ult)?|dst|buffer", _never),
-    Role("bias", r"b(ias)?_?([qkvo]|out)", (Value("0", lambda given: 0.0),), _never),
-    Role("switch", r"(return|need|output)_\w+|training|train|(\w+_)?bias|verbose|debug",
+    Role("bias", r"b(ias)?_?([qkvo]|qkv|out|proj)", (Value("0", lambda given: 0.0),), _never),
+    Role("switch", r"(return|need)_\w+|output_(att|weight)\w*|train(ing)?|(\w+_)?bias|verbose|"
+         r"debug|(use_)?flash\w*",
          (_constant(False),), _never, built=False),
     Role("causal", r"(is_|use_|apply_)?(causal|masked|decoder|autoregressive)|causality|masking|"
          r"(is|use|apply|with)_(causal_)?mask(ing)?|mask_future", (_constant(True),), built=True),
@@ -174,13 +178,18 @@ ROLES = [
          (Value("tokens", lambda given: given.tokens),), _is_number, built=16),
     Role("dim", r"d(im)?_?(out_)?([qkvh]|qk|kq|head|key|value)|(head|key|value|k|v)_?(dim|size)|hs",
          (_DIM,), _is_number, built=8),
-    # Unlike the other widths, so that a scale by this one shows.
     Role("input", r"d(im)?_?in|in(put)?_(dim|size|features)", (_FEATURES,), _is_number, built=24),
     Role("width", r"d(im)?_?(model|embed|out)|n_?(embd|embed|state)|(num_)?hiddens|c|"
          r"(model|emb|embed|embedding|hidden|out|output)_(dim|dimension|size)",
-         (_FEATURES,), _is_number, built=32),
-    Role("size", r"d|dim|dimension|depth|e", (_DIM, _FEATURES), _is_number, built=32),
+         (_FEATURES,), _is_number, built=WIDTHS),
+    Role("size", r"d|dim|dimension|depth|e", (_DIM, _FEATURES), _is_number, built=WIDTHS),
+    # A constructor's other sizes may be anything, since its layers then say what they are.
+    Role("other size", r"(\w+_)?(d|dims?|dimensions?|size|features|channels|units|width|hidden|"
+         r"emb\w*)(_\w+)?", (), _never, built=WIDTHS),
+    Role("device", r"device", (_constant("cpu"),), _never, built="cpu"),
 ]  # fmt: skip
+
+WEIGHTS = ("wq", "wk", "wv", "wqkv", "wo")
 
 # A parameter whose default is True or False is a flag, whatever else its name could mean.
 FLAGS = {"mask": Role("causal", "", (_constant(True),), built=True)}
@@ -213,3 +222,9 @@ def role_of(name: str, default: object = None) -> Role | None:
 
 def layer_role(name: str) -> str | None:
     return next((role for role, x in LAYERS.items() if re.fullmatch(x, words_of(name))), None)
+
+
+def loose_layer_role(name: str) -> str | None:
+    """Such as `make_keys`. For an array this would take `key_cache` as well."""
+    found = (x for x in map(layer_role, words_of(name).split("_")) if x in ("q", "k", "v"))
+    return layer_role(name) or next(found, None)

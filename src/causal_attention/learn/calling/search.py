@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checking.cases import Sizes, sample
+from ..checking.cases import sample
 from ..checking.judge import Trial, differs, run_cases
 from ..checking.report import Outcome
 from ..diagnosis.solution import single_mistakes
 from ..exercise import Exercise
 from .caller import CallForm, Geometry, Target
 from .forms import CONTAINERS, LAYOUTS, MASK_AXES, NO_MASK, Container, Layout, Value
+from .geometries import geometries_of, squared
 from .signature import NoFormError
 
-_FEATURES = 16  # of X: at least one for each token, and unlike every `dim` of the cases
 _MOST_FINALISTS = 12
 
 
@@ -40,6 +40,26 @@ class Attempt(NamedTuple):
         output = self.outcome.output if self.has_numbers else None
         return output is not None and not differs(output, self.exercise.steps().output).any()
 
+    @property
+    def bears_out_guesses(self) -> bool:
+        """It is right, it crashes, or it makes a known mistake that no wrong guess would give."""
+        if self.is_right or self.outcome.progress or self.outcome.is_endless:
+            return True
+        if self.outcome.output is None:
+            return False
+        ours = {"product", "average", *["visible", "hide"] * self.form.has_mask}
+        mistakes = single_mistakes(self.exercise, self.outcome.output)
+        return bool(mistakes) and all(ours.isdisjoint(x.changes) for x in mistakes)
+
+    @property
+    def needs_square_weights(self) -> bool:
+        geometry = self.form.geometry
+        if self.is_right or not geometry.features or geometry.sizes.dim:
+            return False
+        form = self.form._replace(geometry=squared(geometry, 1))
+        exercise = sample(form.geometry.sizes, is_square=False)
+        return Attempt(form, exercise, form.run(exercise)[0]).is_right
+
 
 class Search:
     def __init__(self, target: Target, libraries: set[str], axes: set[int], seconds: float) -> None:
@@ -50,7 +70,10 @@ class Search:
 
     def best(self) -> tuple[Attempt, list[Trial]]:
         """There are no trials if no form fits. The attempt is then the one that got furthest."""
-        shapes = [(g, layout) for g in _geometries(self._target) for layout in self._layouts()]
+        geometries = list(geometries_of(self._target))
+        if self._target.anatomy.masks:
+            geometries += [x._replace(cuts_mask=True, is_last_resort=True) for x in geometries]
+        shapes = [(x, layout) for x in geometries for layout in self._layouts()]
         if not shapes:
             raise NoFormError("The sizes of its projections do not fit one another.")
         # Code that is meant for a batch may be right by luck without one, and code that scales by
@@ -191,62 +214,6 @@ class Search:
         return self._trials[id(form)]
 
 
-def _geometries(target: Target) -> Iterator[Geometry]:
-    anatomy = target.anatomy
-    if anatomy.projections:
-        yield from _module_geometries(target)
-        return
-    heads = 2 if target.takes("heads") else anatomy.sizes.get("heads", 1)
-    if not target.takes("x", "wq"):
-        dim = anatomy.sizes.get("dim") or (anatomy.sizes.get("width", 0) // heads) or None
-        dim = dim or anatomy.sizes.get("size")
-        if anatomy.has_scale and dim is None:
-            raise NoFormError("It holds a scale, but no attribute says for which `dim`.")
-        yield Geometry(Sizes.of(dim, dim, anatomy.most_tokens), heads, heads)
-        return
-    square = Sizes.of(_FEATURES // heads, _FEATURES // heads, None)
-    for is_transposed, is_interleaved in itertools.product(
-        [False, True], [False, True][: 1 + target.takes("wqkv")]
-    ):
-        geometry = Geometry(Sizes(), heads, heads, _FEATURES, is_transposed, is_interleaved)
-        if heads == 1 and not target.takes("wo"):
-            yield geometry
-        yield geometry._replace(sizes=square, is_last_resort=True)
-
-
-def _module_geometries(target: Target) -> Iterator[Geometry]:
-    anatomy = target.anatomy
-    has_matrices = not all(x.is_layer for x in anatomy.projections)
-    is_fused = any(len(x.role) > 1 for x in anatomy.projections)
-    for is_transposed in [False, True][: 1 + has_matrices]:
-        features = anatomy.projections[0].widths(is_transposed)[0]
-        widths = anatomy.widths(is_transposed)
-        limits = [anatomy.most_tokens, features if has_matrices else None]
-        tokens = min(filter(None, limits), default=None)
-        for heads in _head_counts(target, widths["q"]):
-            dim = widths["q"] // heads
-            if not dim or widths["q"] % heads or widths["k"] % dim:
-                continue
-            kv_heads = widths["k"] // dim
-            if not kv_heads or heads % kv_heads or widths["v"] % kv_heads:
-                continue
-            sizes = Sizes.of(dim, widths["v"] // kv_heads, tokens)
-            for is_interleaved in [False, True][: 1 + (is_fused and heads > 1)]:
-                yield Geometry(sizes, heads, kv_heads, features, is_transposed, is_interleaved)
-
-
-def _head_counts(target: Target, width: int) -> list[int]:
-    """What the module says of itself is binding: one that forgets to split its heads fails."""
-    anatomy = target.anatomy
-    if (copies := sum("q" in x.role for x in anatomy.projections)) > 1:
-        return [copies]
-    if heads := anatomy.sizes.get("heads"):
-        return [heads]
-    if (dim := anatomy.sizes.get("dim")) and width % dim == 0:
-        return [width // dim]
-    return [1, *(count for count in range(2, min(width // 2, 32) + 1) if width % count == 0)]
-
-
 def _kind(attempt: Attempt) -> object:
     """Forms of one kind would get the same verdict."""
     form, outcome = attempt.form, attempt.outcome
@@ -261,13 +228,13 @@ def _takes_a_batch(attempt: Attempt) -> bool:
 
 
 def _with_likeliest_heads(attempts: list[Attempt]) -> list[Attempt]:
-    """Where a module does not say how many heads it has: the most that it keeps apart."""
+    """Where a solution does not say how many heads it has: the most that it keeps apart."""
 
     def is_apart(x: Attempt) -> bool:
         alone, among = x.outcome.output, x.form.run(x.exercise, is_varied=True)[0].output
         return alone is not None and among is not None and not differs(among, alone).any()
 
-    if not attempts[0].form.target.anatomy.projections:
+    if not attempts[0].form.geometry.features:
         return attempts
     for heads in sorted({x.form.geometry.heads for x in attempts}, reverse=True)[:-1]:
         alike = [x for x in attempts if x.form.geometry.heads == heads]

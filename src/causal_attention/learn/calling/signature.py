@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .forms import CONFIG, ENTRIES, Role, role_of
+from .forms import ENTRIES, Role, role_of
 
 _QKV, _WEIGHTS = ("q", "k", "v"), ("wq", "wk", "wv")
 _SHARED = ("tokens", "dim", "width", "input", "size", "dropout", "bias", "switch", "padding")
@@ -23,6 +23,11 @@ class Parameter(NamedTuple):
     is_required: bool
     declared: inspect.Parameter
 
+    @property
+    def is_guessed_mask(self) -> bool:
+        named = role_of(self.name)
+        return bool(self.role and self.role.name == "mask" and not (named and named.name == "mask"))
+
 
 def entry_of(solution: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """What to call, and the function whose signature that has."""
@@ -38,7 +43,7 @@ def entry_of(solution: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | N
         for name in vars(type(solution))
         if not name.startswith("_") and inspect.ismethod(method := getattr(solution, name))
     ]
-    methods = [x for x in methods if takes_matrices(list(_declared(x)))] or methods
+    methods = [x for x in methods if takes_matrices(list(declared_by(x)))] or methods
     return (methods[0], methods[0]) if len(methods) == 1 else None
 
 
@@ -48,9 +53,11 @@ def takes_matrices(names: list[str]) -> bool:
 
 
 def parameters_of(function: Callable[..., Any], has_layers: bool) -> list[Parameter]:
-    declared = _declared(function)
+    declared = declared_by(function)
     required = [name for name, x in declared.items() if x.default is x.empty]
-    roles = {name: role_of(name, x.default) for name, x in declared.items()}
+    roles = {
+        name: x if (x := parameter_role(declared[name])) and x.values else None for name in declared
+    }
     if has_layers and not (len(required) >= 3 and takes_matrices(required)):
         roles |= {name: None for name, role in roles.items() if role and role.name in _QKV}
         roles |= _named(list(declared), ["x"])
@@ -76,6 +83,11 @@ def parameters_of(function: Callable[..., Any], has_layers: bool) -> list[Parame
     return parameters
 
 
+def parameter_role(parameter: inspect.Parameter) -> Role | None:
+    is_flag = parameter.annotation in (bool, "bool")
+    return role_of(parameter.name, is_flag or parameter.default)
+
+
 def _by_position(
     names: list[str], required: list[str], roles: dict[str, Role | None]
 ) -> dict[str, Role | None]:
@@ -96,7 +108,7 @@ def _named(names: list[str], roles: list[str]) -> dict[str, Role | None]:
     return {name: role_of(role) for name, role in zip(names, roles, strict=False)}
 
 
-def _declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def declared_by(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Without `*args` and `**kwargs`. Where nothing more is known, it takes three matrices."""
     with contextlib.suppress(ValueError, TypeError):
         every = inspect.signature(function).parameters.values()
@@ -122,35 +134,3 @@ def libraries_named(function: Callable[..., Any]) -> set[str]:
     modules = {value.__name__.partition(".")[0] for value in named if inspect.ismodule(value)}
     modules |= set(re.findall(r"numpy|torch|jax", str(function.__annotations__)))
     return {"numpy" if name == "jax" else name for name in modules & {"numpy", "torch", "jax"}}
-
-
-class _Config:
-    """Stands in for a model's configuration, whichever fields the constructor reads."""
-
-    def __getattr__(self, name: str) -> object:
-        if (role := role_of(name)) is None or role.built is None:
-            raise AttributeError(f"no value is known for {name!r}")
-        return role.built
-
-    __getitem__ = __getattr__
-
-    def __repr__(self) -> str:
-        return "..."
-
-
-def constructor_arguments(kind: type) -> dict[str, object]:
-    """Small sizes for a class that was named without any."""
-    arguments: dict[str, object] = {}
-    for name, parameter in _declared(kind).items():
-        role = role_of(name, parameter.default)
-        if parameter.kind == parameter.POSITIONAL_ONLY:
-            continue
-        if parameter.default is not parameter.empty:
-            arguments |= {name: True} if role and role.built is True else {}
-        elif re.fullmatch(CONFIG, name):
-            arguments[name] = _Config()
-        elif role and role.built is not None:
-            arguments[name] = role.built
-        else:
-            raise NoFormError(f"It is not clear what the constructor's `{name}` should be.")
-    return arguments

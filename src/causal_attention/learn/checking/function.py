@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..calling.building import constructor_arguments
 from ..calling.caller import Target
-from ..calling.forms import role_of
+from ..calling.forms import WIDTHS, role_of
 from ..calling.layers import dissect
 from ..calling.search import Attempt, Search
 from ..calling.signature import (
     NoFormError,
-    constructor_arguments,
     entry_of,
     libraries_named,
     parameters_of,
@@ -23,7 +23,9 @@ from ..calling.signature import (
 from ..limits import MAX_TIME_LIMIT, TIME_LIMIT
 from .guard import Guard, guarded
 from .judge import write_report
-from .report import Report, excerpt
+from .report import Report, excerpt, with_notes
+
+_ONLY_SQUARE = "It is right with square weight matrices: does it take d from X, and not from K?"
 
 
 def check(function: Any, *, time_limit: float = TIME_LIMIT) -> Report:
@@ -60,24 +62,36 @@ def _on_one_thread() -> Iterator[None]:
 @_on_one_thread()
 def examine(solution: Any, guard: Guard, seconds: float) -> Report:
     """Every call of the learner's code goes through `guard`."""
+    report = _examine(solution, guard, seconds, WIDTHS)
+    if not report.total and inspect.isclass(solution):  # it may need equal widths
+        return _examine(solution, guard, seconds, WIDTHS[:1])
+    return report
+
+
+def _examine(solution: Any, guard: Guard, seconds: float, widths: tuple[int, ...]) -> Report:
     name = getattr(solution, "__name__", type(solution).__name__)
     built: dict[str, object] = {}
     try:
         if inspect.isclass(solution):
-            built = constructor_arguments(solution)
+            built = constructor_arguments(solution, widths)
             name += f"({', '.join(f'{key}={value!r}' for key, value in built.items())})"
-            solution, outcome = guard(functools.partial(solution, **built))
+            instance, outcome = guard(functools.partial(solution, **built))
             if outcome.problem:
                 reason = [f"It could not be built as {name}. {outcome.problem}"]
                 raise NoFormError(*reason, *excerpt("Its messages:", outcome.log))
+            solution = instance
         search = _search(solution, name, built, guard, seconds)
         attempt, trials = search.best()
     except NoFormError as error:
-        return _no_verdict(name, list(error.args))
+        advice = ["Name it with its arguments, as in --test 'file.py:Head(16)'."]
+        return _no_verdict(name, [*error.args, *advice * inspect.isclass(solution)])
     if not trials:
         return _no_verdict(name, _tried(search.attempts, attempt))
     form = attempt.form
-    return write_report(form.solve, trials, f"Called as {form.describe()}.", form.geometry.sizes)
+    if form.target.doubt and not attempt.bears_out_guesses:
+        return _no_verdict(name, [form.target.doubt, f"It fails as {form.describe()}."])
+    report = write_report(form.solve, trials, f"Called as {form.describe()}.", form.geometry.sizes)
+    return with_notes(report, [_ONLY_SQUARE] if attempt.needs_square_weights else [])
 
 
 def _search(
@@ -103,10 +117,12 @@ def _tried(attempts: list[Attempt], furthest: Attempt) -> list[str]:
     for index, parameter in enumerate(furthest.form.target.parameters):
         values = dict.fromkeys(x.words for form in forms if (x := form.values[index]) and x.words)
         lines += [f"Tried as {parameter.name}: {', '.join(values)}."] if values else []
+    outcome = furthest.outcome
+    fault = outcome.log if outcome.progress else "The output has the wrong shape."
     return [
         *lines,
         f"It got furthest as {furthest.form.describe()}.",
-        *excerpt("If that is how to call it, then this is a fault:", furthest.outcome.log),
+        *excerpt("If that is how to call it, then this is a fault:", fault),
     ]
 
 

@@ -21,6 +21,7 @@ from .report import Outcome, too_much_output, too_slow
 Guard = Callable[[Callable[[], Any]], tuple[Any, Outcome]]
 
 _MISFITS = TypeError, ValueError, LookupError, AttributeError, RuntimeError, AssertionError
+_DISPATCHER = os.path.join("torch", "nn", "modules", "module.py")
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -84,7 +85,9 @@ def _may_be_misfit(error: BaseException) -> bool:
 def _own_frames(error: BaseException) -> traceback.StackSummary:
     frames = traceback.extract_tb(error.__traceback__)
     ours = (_PACKAGE_FOLDER, "<frozen ")
-    return traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(ours)])
+    return traceback.StackSummary.from_list(
+        [x for x in frames if not (x.filename.startswith(ours) or x.filename.endswith(_DISPATCHER))]
+    )
 
 
 def _alarm(seconds: float) -> contextlib.AbstractContextManager[None]:

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     log: str = ""  # a traceback, warnings, or prints for debugging
     is_endless: bool = False  # further cases would only waste time
     progress: tuple[int, ...] = ()  # where in each frame a crash happened
-    may_be_misfit: bool = False  # the crash is of a kind that a wrong call causes too
+    may_be_misfit: bool = False  # the failure is of a kind that a wrong call causes too
     is_near: bool = False  # it gave the right shape, so it was called as it wants
 
 
@@ -61,6 +61,10 @@ class Report:
 
     def __repr__(self) -> str:
         return self.text
+
+
+def with_notes(report: Report, notes: list[str]) -> Report:
+    return Report.of(report.passed, report.total, report.text.split("\n") + notes)
 
 
 def excerpt(heading: str, text: str) -> list[str]:
