@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from conformance_wide import wide_textbook
 
 import causal_attention as ca
 from causal_attention._backends import reference
@@ -140,17 +141,18 @@ def check_against_textbook(q, k, v, *, mask=None, visible=None, offset=None, inc
     found = run(function, q, k, v, mask=mask, **options)
     assert found["out"].dtype == q.dtype
     assert found["lse"].dtype == torch.promote_types(q.dtype, torch.float32)
-    # float64 has no wider type to measure the textbook in, so float32's error is scaled down. The
-    # reference then errs as much as the textbook, which adds 1 to the factor.
-    is_double = q.dtype == torch.float64
-    exact, yardstick = dense(torch.float64), dense(torch.float32 if is_double else q.dtype)
-    for name, result in found.items():
-        factor = (GRADIENT_FACTOR if name.startswith("grad") else FORWARD_FACTOR) + is_double
-        allowed = (
-            factor * largest_error(yardstick[name], exact[name]) * (2**-29 if is_double else 1)
+    if q.dtype == torch.float64:
+        exact, yardstick = (
+            wide_textbook(dtype, q, k, v, incoming, visible, positions, **options)
+            for dtype in (np.longdouble, np.float64)
         )
+    else:
+        exact, yardstick = dense(torch.float64), dense(q.dtype)
+    for name, result in found.items():
+        factor = GRADIENT_FACTOR if name.startswith("grad") else FORWARD_FACTOR
+        allowed = factor * largest_error(yardstick[name], exact[name])
         coarsest = max(torch.finfo(dtype).eps for dtype in (q.dtype, result.dtype))
-        magnitude = largest_error(exact[name].nan_to_num(0, 0, 0), torch.zeros(()))
+        magnitude = largest_error(np.nan_to_num(widened(exact[name]), False, 0, 0, 0), 0)
         # Terms that cancel leave their rounding behind, but only that of the sums' type.
         of_sums = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
         allowed += ROUNDING_UNITS * max(coarsest * magnitude, of_sums * max(magnitude, 1))
@@ -179,9 +181,13 @@ def check_each_row(found, exact, yardstick):
 
 def largest_error(found, exact):
     """Equal infinities count as 0, and NaN gives NaN."""
-    found = found.cpu().double()
-    errors = torch.where(found == exact, 0, found - exact).abs()
-    return errors.max().item() if errors.numel() else 0.0
+    found, exact = widened(found), widened(exact)
+    with np.errstate(invalid="ignore"):
+        return float(np.abs(np.where(found == exact, 0, found - exact)).max(initial=0))
+
+
+def widened(x):
+    return x.detach().cpu().double().numpy().copy() if torch.is_tensor(x) else np.array(x)
 
 
 def assert_same_bits(found, expected, name=""):
