@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SCRIPT := PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts
 PYTHON_SOURCES := $(shell find src -name '*.py')
-KERNEL_SOURCES := $(wildcard csrc/*.hpp csrc/*/*)
-CXX_SOURCES := $(KERNEL_SOURCES) benchmarks/limits.cpp
+KERNEL_SOURCES := $(shell find csrc include -type f)
+CXX_SOURCES := $(filter-out %.cmake,$(KERNEL_SOURCES)) benchmarks/limits.cpp examples/attention.c
 
 .PHONY: run test test-slow test-triton test-sanitize test-clang test-lanes16 test-oldest \
 	wheels test-wheels test-windows build-macos docs lint format bench gpu

@@ -14,7 +14,6 @@ CPU_SUITES = [
     "any_mask",
     "decode",
     "training",
-    "scaling",
     "generation",
     "models",
     "activated",
@@ -27,11 +26,11 @@ def run_suite(name: str) -> None:
     import torch
 
     import causal_attention
-    from causal_attention._backends import cpu
+    from causal_attention._library import INSTRUCTION_SET
 
     torch.set_num_threads(THREADS)
     causal_attention.set_num_threads(THREADS)
-    print(f"\n## {name}\n\n{cpu_name()}, {cpu.INSTRUCTION_SET}, {THREADS} threads", flush=True)
+    print(f"\n## {name}\n\n{cpu_name()}, {INSTRUCTION_SET}, {THREADS} threads", flush=True)
     del sys.argv[1:]  # a suite may have options of its own
     importlib.import_module(name).main()
 

@@ -1,40 +1,85 @@
-// One call as the kernel sees it. bindings/checks.hpp has matched every array to the others.
+// One call as the kernel sees it. api/checks.cpp has matched every array to the others.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <vector>
+
+#include "causal_attention.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 32")  // only for loops of a constant length
 
 namespace attention {
 
 using Index = std::int64_t;
 
-enum class Type { float64, float32, float16, bfloat16, int8, int4, int64, uint8 };
+constexpr int kCacheLine = 64;
+constexpr int kBlockKeys = 32;  // of our caches; sources/key_blocks.hpp
+
+enum class Type : std::int32_t {
+  absent = CA_ABSENT,
+  float64 = CA_FLOAT64,
+  float32 = CA_FLOAT32,
+  float16 = CA_FLOAT16,
+  bfloat16 = CA_BFLOAT16,
+  int64 = CA_INT64,
+  int32 = CA_INT32,
+  boolean = CA_BOOL,
+  lowered_mask = CA_LOWERED_MASK,
+  uint8,  // the rest are private: bytes, and the integers of our caches
+  int8,
+  int4,
+};
 
 struct TypeInfo {
   const char* name;
   int bits;
 };
-constexpr TypeInfo kTypes[] = {{"float64", 64}, {"float32", 32}, {"float16", 16}, {"bfloat16", 16},
-                               {"int8", 8},     {"int4", 4},     {"int64", 64},   {"uint8", 8}};
+constexpr TypeInfo kTypes[] = {{"absent", 0},   {"float64", 64},  {"float32", 32},
+                               {"float16", 16}, {"bfloat16", 16}, {"int64", 64},
+                               {"int32", 32},   {"bool", 8},      {"a lowered mask", 0},
+                               {"uint8", 8},    {"int8", 8},      {"int4", 4}};
 
+constexpr const char* name_of(Type type) { return kTypes[static_cast<int>(type)].name; }
 constexpr int bits_of(Type type) { return kTypes[static_cast<int>(type)].bits; }
 constexpr int size_of(Type type) { return bits_of(type) / 8; }
-constexpr bool is_float(Type type) { return type <= Type::bfloat16; }
+constexpr bool is_float(Type type) { return Type::float64 <= type && type <= Type::bfloat16; }
+constexpr bool is_integer(Type type) { return type == Type::int64 || type == Type::int32; }
 constexpr bool is_quantised(Type type) { return type == Type::int8 || type == Type::int4; }
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// Up to four axes, at any alignment. Strides are in bytes, and 0 on an axis of length 1.
+// Not by memcpy, which GCC 14 turns into two loads for 16 bytes.
+template <class Value>
+INLINE Value read_bytes(const void* source) {
+  struct __attribute__((packed, may_alias)) Loose {
+    Value value;
+  };
+  return static_cast<const Loose*>(source)->value;
+}
+
+// Four axes, at any alignment. Strides are in bytes, and 0 on an axis of length 1.
 struct Tensor {
   char* data = nullptr;
-  Type type = Type::float32;
-  int axes = -1;  // -1 for an array that was not given
+  Type type = Type::absent;
   Index shape[4] = {1, 1, 1, 1};
   Index strides[4] = {};
 
-  explicit operator bool() const { return axes >= 0; }
+  static Tensor contiguous(const void* data, Type type, Index a, Index b = 1, Index c = 1,
+                           Index d = 1) {
+    Tensor tensor{static_cast<char*>(const_cast<void*>(data)), type, {a, b, c, d}};
+    std::uint64_t stride = size_of(type);  // may wrap, for lengths that the checks refuse
+    for (int axis = 3; axis >= 0; stride *= tensor.shape[axis--]) {
+      tensor.strides[axis] = tensor.shape[axis] == 1 ? 0 : stride;
+    }
+    return tensor;
+  }
+
+  explicit operator bool() const { return type != Type::absent; }
+  bool is_empty() const { return !(shape[0] && shape[1] && shape[2] && shape[3]); }
 
   char* at(Index a, Index b = 0, Index c = 0, Index d = 0) const {
     return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
@@ -45,6 +90,11 @@ struct Tensor {
     Value value;
     std::memcpy(&value, at(indices...), sizeof value);
     return value;
+  }
+
+  template <class... Indices>
+  Index integer(Indices... indices) const {
+    return type == Type::int64 ? get<Index>(indices...) : get<std::int32_t>(indices...);
   }
 
   template <class Value, class... Indices>
@@ -59,13 +109,18 @@ struct PerQuery {
   Index shift = 0;
 
   Index operator()(Index batch, Index query) const {
-    return array ? array.get<Index>(batch, query) : query + shift;
+    return array ? array.integer(batch, query) : query + shift;
   }
 };
 
-// See Bounds in _masks/bounds.py.
+// Query i of a batch row sees key j when
+//
+//   (start(i) <= j or j < kept) and j < stop(i) and i < expiry[j]
+//
+// and, if there is a table of `tiles`, the pair's bit is set. key_set.hpp describes that table.
 struct Bounds {
-  PerQuery start, stop, position;
+  PerQuery start, stop;
+  PerQuery position;  // where the query stands, for ALiBi and dropout
   Index kept = 0;
   Tensor expiry;
   Tensor tiles, bits;
@@ -73,10 +128,9 @@ struct Bounds {
   bool differ_by_head() const { return tiles.shape[1] > 1; }
 };
 
-// K or V, (slabs, KV heads, rows, dim). In a cache of our own it lies in blocks, which
-// sources/key_blocks.hpp describes, and strides[2] is then from one block to the next.
+// K or V, (slabs, KV heads, rows, dim). A slab is a batch row or a page. In a cache of our own the
+// rows lie in blocks, and strides[2] is then from one block to the next.
 struct Stored : Tensor {
-  static constexpr int kBlockKeys = 32;
   Index block_bytes = 0;
 
   bool in_blocks() const { return block_bytes; }
@@ -87,7 +141,19 @@ struct Stored : Tensor {
   }
 };
 
-// See Source and Placement in _call.py.
+// The sizes of a block of K or of V: a matrix, and then any scales.
+struct BlockSize {
+  int rows, columns;
+  Index stride, bytes;
+
+  BlockSize(const Stored& stored, bool of_keys)
+      : rows(of_keys ? stored.dim() : kBlockKeys),
+        columns(of_keys ? kBlockKeys : stored.dim()),
+        stride(ceil_div(columns * bits_of(stored.type), 8)),
+        bytes(rows * stride + (is_quantised(stored.type) ? 2 * kBlockKeys : 0)) {}
+};
+
+// Where key j lies: in row j, in a page, or, past the first `kept`, `dropped` rows earlier.
 struct Source {
   Stored k, v;
   Index keys = 0, kept = 0, dropped = 0;
@@ -101,8 +167,8 @@ struct Call {
   Source source;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
-  bool weights_only = false;
-  bool may_use_pairs = false;  // products in 16 bits
+  bool weights_only = false;  // `out` gets the weights, and V has no columns
+  int precision = CA_PRECISION_HIGHEST;
 
   Type sum_type() const { return q.type == Type::float64 ? Type::float64 : Type::float32; }
   int dim() const { return static_cast<int>(q.shape[3]); }
@@ -114,8 +180,9 @@ struct Call {
   Index sequences() const {
     return source.query_starts ? source.query_starts.shape[0] - 1 : q.shape[0];
   }
+  Index batch_row(Index sequence) const { return source.query_starts ? 0 : sequence; }
   Index first_query(Index sequence) const {
-    return source.query_starts ? source.query_starts.get<Index>(sequence) : 0;
+    return source.query_starts ? source.query_starts.integer(sequence) : 0;
   }
   Index queries(Index sequence) const {
     return source.query_starts ? first_query(sequence + 1) - first_query(sequence) : q.shape[2];
@@ -124,8 +191,8 @@ struct Call {
 
 // What backward adds to a Call, whose `out` and `stats` it reads.
 struct Gradients {
-  Tensor out, lse;              // incoming
-  Tensor q, k, v, sinks, bias;  // outgoing; k, v and bias are contiguous
+  Tensor out, lse;              // given
+  Tensor q, k, v, sinks, bias;  // computed
 };
 
 // Some tokens of each of a call's sequences, laid out as its q is, and where they go in its source.
@@ -134,16 +201,15 @@ struct Tokens {
   PerQuery first_keys;  // its one query stands for the sequence
 };
 
-class Team;
+class Scheduler;
 
-void store_tokens(const Call& call, const Tokens& tokens, Team& team);
-void fetch_tokens(const Call& call, const Tokens& tokens, Team& team);
-
-void forward(const Call& call, Team& team);
-void backward(const Call& call, const Gradients& gradients, Team& team);
-
-// The work of each task that a float32 pass would run, in their order. The team is cut to size.
-std::vector<Index> forward_task_sizes(const Call& call, Team& team);
-std::vector<Index> backward_task_sizes(const Call& call, Team& team);
+// The kernel, built for one instruction set.
+struct Kernel {
+  // Returns a bit for each product that it ran, by its place in `product_name`.
+  unsigned (*forward)(const Call&, const Scheduler&);
+  void (*backward)(const Call&, const Gradients&, const Scheduler&);
+  void (*transfer)(const Call&, const Tokens&, bool stores, const Scheduler&);
+  const char* (*product_name)(int place);  // null past the last
+};
 
 }  // namespace attention

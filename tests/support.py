@@ -1,5 +1,6 @@
 """Inputs, the accuracy rule and other things that several test files need."""
 
+import contextlib
 import importlib
 import os
 import subprocess
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from causal_attention import Mask, _versions
 from causal_attention._backends import cpu
 from causal_attention._backends.reference import attention_steps
+from causal_attention._library import INSTRUCTION_SET, kernel
 from causal_attention._plan import Gradients, Options, Source, make_plan
 
 ROOT = Path(__file__).parents[1]
@@ -55,6 +57,15 @@ def skip_before(package, version):
 def jax_x64(enabled=True):
     jax = importlib.import_module("jax")
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    kernel.use_instruction_set(name)
+    try:
+        yield
+    finally:
+        kernel.use_instruction_set(INSTRUCTION_SET)
 
 
 def examples(count):
@@ -141,7 +152,7 @@ def kernel_gradients(q, k, v, grad_out, grad_lse=None, threads=2, learns_bias=Fa
     out, stats = np.empty(grad_out.shape, q.dtype), np.empty((*q.shape[:3], 2), wide)
     cpu.forward(*call, (out, None, stats), threads)
     grads = [np.full(x.shape, np.nan, t) for x, t in ((q, q.dtype), (k, wide), (v, wide))]
-    for_bias = np.zeros(call[0].options.bias.shape, wide) if learns_bias else None
+    for_bias = np.full(call[0].options.bias.shape, np.nan, wide) if learns_bias else None
     cpu.backward(
         *call, (out, stats), (grad_out, grad_lse), Gradients(*grads, bias=for_bias), threads
     )

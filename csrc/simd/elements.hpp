@@ -4,7 +4,7 @@
 #include "call.hpp"
 #include "simd/vectors.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 struct Half {
   std::uint16_t bits;
@@ -200,4 +200,4 @@ T scalar_at(const Tensor& tensor, Indices... indices) {
   });
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -6,7 +6,7 @@
 
 #include "simd/vectors.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 constexpr int kBatch = 4;  // three live vectors each, within 16 registers
 template <class T>
@@ -98,4 +98,4 @@ INLINE void tanh_in_place(Vec<T> (&x)[Count], T cap) {
   UNROLL for (int i = 0; i < Count; ++i) x[i] /= x[i] + T(2);
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -1,10 +1,10 @@
 // Moves rows between the caller's arrays, of any type and strides, and scratch memory.
 #pragma once
 
+#include "runtime/scratch.hpp"
 #include "simd/elements.hpp"
-#include "simd/scratch.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 // Some rows of a tensor, wherever each lies. A transposing move reads whole vectors of rows, so
 // `starts` repeats its last entry up to a multiple of the lanes.
@@ -138,4 +138,4 @@ NOINLINE void unpack_transposed(const T* source, const Rows& rows, Finish finish
   unpack(T());
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

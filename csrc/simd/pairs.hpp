@@ -1,10 +1,10 @@
 // Two 16-bit integers in each 32-bit lane, which x86 multiplies twice as fast as floats.
 #pragma once
 
+#include "runtime/processor.hpp"
 #include "simd/elements.hpp"
-#include "simd/processor.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 using Pair = std::int32_t;
 
@@ -13,8 +13,7 @@ constexpr bool kMayHaveVnni = true;
 
 // It is a matter of one instruction, which gives the same bits, so it needs no build of its own.
 inline bool has_vnni() {
-  static const bool found = kVectorBytes == 64 ? Leaf(7, 0).c >> 11 & 1 : Leaf(7, 1).a >> 4 & 1;
-  return found;
+  return kVectorBytes == 64 ? processor().avx512_vnni : processor().avx_vnni;
 }
 #else
 constexpr bool kMayHaveVnni = false;
@@ -72,4 +71,4 @@ INLINE Vec<Pair> add_pair_products(Vec<Pair> sum, Vec<Pair> a, const Vec<Pair>* 
 #endif
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -23,12 +23,9 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
-#define INLINE_LAMBDA __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 32")  // only for loops of a constant length
+#include "call.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 #if defined(ISA_AVX512) || defined(PORTABLE_LANES16)
 constexpr int kVectorBytes = 64, kRegisters = 32;
@@ -39,7 +36,6 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 #else
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
-constexpr int kCacheLine = 64;
 
 template <class Element, int Count>
 struct VectorOf {
@@ -63,15 +59,6 @@ constexpr int whole_vectors(int count) {
 template <class T>
 constexpr int padded(int count) {
   return whole_vectors<T>(count) * kLanes<T>;
-}
-
-// Not by memcpy, which GCC 14 turns into two loads for 16 bytes.
-template <class Value>
-INLINE Value read_bytes(const void* source) {
-  struct __attribute__((packed, may_alias)) Loose {
-    Value value;
-  };
-  return static_cast<const Loose*>(source)->value;
 }
 
 // Typed, unlike memcpy, so that the compiler knows a store leaves indices and pointers alone.
@@ -276,4 +263,4 @@ INLINE void with_constant(int count, Action action) {
   }
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -10,28 +10,22 @@
 
 #include "simd/packing.hpp"
 
-namespace attention {
-
-constexpr int kBlockKeys = Stored::kBlockKeys;
+namespace attention::ISA {
 
 class BlockFormat {
  public:
   BlockFormat(const Stored& stored, bool of_keys)
-      : type_(stored.type),
-        of_keys_(of_keys),
-        rows_(of_keys ? stored.dim() : kBlockKeys),
-        columns_(of_keys ? kBlockKeys : stored.dim()),
-        stride_(ceil_div(columns_ * bits_of(type_), 8)) {}
+      : type_(stored.type), of_keys_(of_keys), size_(stored, of_keys) {}
 
   Type type() const { return type_; }
-  int dim() const { return of_keys_ ? rows_ : columns_; }
+  int dim() const { return of_keys_ ? size_.rows : size_.columns; }
   bool of_keys() const { return of_keys_; }
-  Index bytes() const { return rows_ * stride_ + (is_quantised(type_) ? 2 * kBlockKeys : 0); }
+  Index bytes() const { return size_.bytes; }
 
   EvenRows rows(const char* block, int first, int count) const {
-    return {block + first * stride_, stride_, count, columns_};
+    return {block + first * size_.stride, size_.stride, count, size_.columns};
   }
-  char* scales(char* block) const { return block + rows_ * stride_; }
+  char* scales(char* block) const { return block + size_.rows * size_.stride; }
 
   struct Place {
     char* byte;
@@ -39,9 +33,9 @@ class BlockFormat {
   };
   Place find(char* block, int key, int column) const {
     const int row = of_keys_ ? column : key, index = of_keys_ ? key : column;
-    if (type_ != Type::int4) return {block + row * stride_ + index * size_of(type_), false};
-    const bool high = index >= stride_;
-    return {block + row * stride_ + index - high * stride_, high};
+    if (type_ != Type::int4) return {block + row * size_.stride + index * size_of(type_), false};
+    const bool high = index >= size_.stride;
+    return {block + row * size_.stride + index - high * size_.stride, high};
   }
 
   // target[key * stride + column] for keys [begin, end) and perhaps their neighbours in the block,
@@ -51,19 +45,19 @@ class BlockFormat {
     with_stored_element(type_, [&]<class Element>(Element) {
       if (!of_keys_) {
         for (int key = begin; key < end; ++key) {
-          for (int column = 0; column < columns_; column += kLanes<T>) {
+          for (int column = 0; column < size_.columns; column += kLanes<T>) {
             store(target + key * stride + column,
-                  vector_at<T, Element>(block + key * stride_, column));
+                  vector_at<T, Element>(block + key * size_.stride, column));
           }
         }
         return;
       }
       for (int key = begin / kLanes<T> * kLanes<T>; key < end; key += kLanes<T>) {
-        for (int column = 0; column < rows_; column += kLanes<T>) {
+        for (int column = 0; column < size_.rows; column += kLanes<T>) {
           Vec<T> square[kLanes<T>];
           UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-            const char* row = block + (column + i) * stride_;
-            square[i] = column + i < rows_ ? whole_vector_at<T, Element>(row, key) : Vec<T>{};
+            const char* row = block + (column + i) * size_.stride;
+            square[i] = column + i < size_.rows ? whole_vector_at<T, Element>(row, key) : Vec<T>{};
           }
           transpose<T>(square);
           UNROLL for (int i = 0; i < kLanes<T>; ++i)
@@ -84,8 +78,8 @@ class BlockFormat {
   template <class T, class Element>
   INLINE Vec<T> whole_vector_at(const char* row, int index) const {
     if constexpr (kBits<Element> == 4) {
-      return index >= stride_ ? load_nibbles<T>(row + index - stride_, true)
-                              : load_nibbles<T>(row + index, false);
+      return index >= size_.stride ? load_nibbles<T>(row + index - size_.stride, true)
+                                   : load_nibbles<T>(row + index, false);
     } else {
       return load_as<T, Element>(row + index * sizeof(Element));
     }
@@ -93,24 +87,23 @@ class BlockFormat {
 
   template <class T, class Element>
   INLINE Vec<T> vector_at(const char* row, int index) const {
-    const Index end = kBits<Element> == 4 && index < stride_ ? stride_ : columns_;
+    const Index end = kBits<Element> == 4 && index < size_.stride ? size_.stride : size_.columns;
     if (index + kLanes<T> <= end) return whole_vector_at<T, Element>(row, index);
     if constexpr (kBits<Element> == 4) {
       Vec<T> lanes = {};  // the scales follow the rows, so these loads stay within the block
-      for (int i = 0; i < std::min(kLanes<T>, columns_ - index); ++i) {
+      for (int i = 0; i < std::min(kLanes<T>, size_.columns - index); ++i) {
         lanes[i] = whole_vector_at<T, Element>(row, index + i)[0];
       }
       return lanes;
     } else {
       return gather_as<T, Element>(row + index * sizeof(Element), sizeof(Element),
-                                   columns_ - index);
+                                   size_.columns - index);
     }
   }
 
   Type type_;
   bool of_keys_;
-  int rows_, columns_;
-  Index stride_;
+  BlockSize size_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "simd/vectors.hpp"
-#include "sources/tile_ranges.hpp"
+#include "sources/visible_keys.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
-// Some rows of one KV head. A row is one query of one of the heads that share it.
+// A block: some rows of one KV head. A row is one query of one of the heads that share it. Decode
+// may take the same rows of several neighbouring KV heads, which is then a head group.
 struct BlockPlace {
   Index sequence, kv_head, first_row;
-  int rows;
+  int rows, kv_heads = 1;
 };
 
 // Keys [begin, begin + count) of a tile, whose rows follow each other at the tensors' strides.
@@ -26,11 +27,10 @@ INLINE void for_each_run(const Call& call, const BlockPlace& place, TileKeys key
   for (int key = keys.begin; key < keys.end;) {
     Index slab = place.sequence, row = keys.first_key() + key;
     Index count = std::min(keys.end - key, Most - key % Most);
-    if (source.k.in_blocks())
-      count = std::min<Index>(count, Stored::kBlockKeys - key % Stored::kBlockKeys);
+    if (source.k.in_blocks()) count = std::min<Index>(count, kBlockKeys - key % kBlockKeys);
     if (source.pages) {
       const Index page_size = source.k.shape[2];
-      slab = source.pages.get<Index>(source.page_starts.get<Index>(slab) + row / page_size);
+      slab = source.pages.integer(source.page_starts.integer(slab) + row / page_size);
       row %= page_size;
       count = std::min(count, page_size - row);
     } else if (row < source.kept) {
@@ -47,4 +47,4 @@ INLINE void for_each_run(const Call& call, const BlockPlace& place, TileKeys key
   }
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -6,7 +6,7 @@
 
 #include "simd/elements.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 // An orthogonal map of one vector of rows, held as [column][Stride]. It spreads a few large
 // channels over all, so that one scale suits a whole row: signs, then a Hadamard transform, on the
@@ -78,4 +78,4 @@ NOINLINE Shorts<float> quantise(float* cells, int dim, Type type) {
   return to_bfloat(spoilt == 0 ? best : splat(std::numeric_limits<float>::quiet_NaN()));
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

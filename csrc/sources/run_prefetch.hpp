@@ -5,7 +5,10 @@
 #include "call.hpp"
 #include "simd/packing.hpp"
 
-namespace attention {
+namespace attention::ISA {
+
+constexpr int kRunKeys = 32;  // a run in use and one on its way fill L1 at dim 128
+static_assert(kRunKeys == kBlockKeys);
 
 // Asks for a line in each page of `count` rows. Misses in the TLB overlap when they come together.
 inline void warm_tlb(const char* first_row, Index stride, int count) {
@@ -17,18 +20,16 @@ inline void warm_tlb(const char* first_row, Index stride, int count) {
 
 class RunPrefetch {
  public:
-  static constexpr int kRows = 32;  // a run in use and one on its way fill L1 at dim 128
-
   // The two halves of the run go side by side, which is faster than one stream or four.
   RunPrefetch(const char* first_row, const Stored& stored, int heads) : next_(first_row) {
     stride_ = stored.strides[2];
-    apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRows / 2 * stride_;
+    apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRunKeys / 2 * stride_;
     row_bytes_ = stored.shape[3] * size_of(stored.type) * heads;
     if (row_bytes_ == stride_ || stored.in_blocks()) row_bytes_ = stride_ = apart_;
     if (is_quantised(stored.type)) {  // the scales come after all that `keep_up` is told of
-      __builtin_prefetch(first_row + stored.block_bytes - 2 * Stored::kBlockKeys);
+      __builtin_prefetch(first_row + stored.block_bytes - 2 * kBlockKeys);
       __builtin_prefetch(first_row + stored.block_bytes - 1);
-      row_bytes_ = stride_ = apart_ -= Stored::kBlockKeys;
+      row_bytes_ = stride_ = apart_ -= kBlockKeys;
     }
     row_end_ = first_row + row_bytes_;
   }
@@ -62,4 +63,4 @@ class RunPrefetch {
   Index apart_, stride_, row_bytes_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -1,36 +1,9 @@
-// The part of a mask that bounds cannot say: a table of tiles that are empty, full or carry bits.
+// Reads a mask's table of tiles.
 #pragma once
 
-#include <bit>
+#include "key_set.hpp"
 
-#include "call.hpp"
-
-namespace attention {
-
-constexpr int kMaskTile = 128;  // queries and keys; TILE in _masks/tiles.py
-constexpr Index kEmptyTile = 0, kFullTile = 1;
-
-// Some of a tile's keys. Key j is bit j % 8 of byte j / 8.
-struct KeySet {
-  static_assert(std::endian::native == std::endian::little);
-  std::uint64_t low = 0, high = 0;
-
-  static KeySet between(int begin, int end) { return below(end) & ~below(begin); }
-
-  KeySet operator&(KeySet other) const { return {low & other.low, high & other.high}; }
-  KeySet operator|(KeySet other) const { return {low | other.low, high | other.high}; }
-  KeySet operator~() const { return {~low, ~high}; }
-
-  bool empty() const { return !(low | high); }
-  int begin() const { return low ? std::countr_zero(low) : 64 + std::countr_zero(high); }
-  int end() const { return high ? 128 - std::countl_zero(high) : 64 - std::countl_zero(low); }
-
- private:
-  static KeySet below(int key) {
-    const auto ones = [](int count) { return count < 64 ? (1ull << count) - 1 : ~0ull; };
-    return {ones(key), ones(std::max(key - 64, 0))};
-  }
-};
+namespace attention::ISA {
 
 // What the table shows to a run of queries in a few heads.
 class TileBits {
@@ -77,7 +50,7 @@ class TileBits {
 
  private:
   Index kind(Index head, Index query, Index tile) const {
-    return bounds_->tiles.get<Index>(batch_, head, query / kMaskTile, tile);
+    return bounds_->tiles.integer(batch_, head, query / kMaskTile, tile);
   }
 
   const Bounds* bounds_ = nullptr;
@@ -86,4 +59,4 @@ class TileBits {
   mutable Seen known_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

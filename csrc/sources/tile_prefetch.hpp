@@ -3,9 +3,9 @@
 #pragma once
 
 #include "simd/packing.hpp"
-#include "sources/tile_ranges.hpp"
+#include "sources/visible_keys.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 class TilePrefetch {
  public:
@@ -20,6 +20,8 @@ class TilePrefetch {
       place += pace;
     }
   };
+
+  TilePrefetch() : room_(0), pieces_(1) { clear(); }
 
   // With room for a tile of K and V, and as many more rows of their length.
   TilePrefetch(const Call& call, int more_rows)
@@ -81,4 +83,4 @@ class TilePrefetch {
   Index count_, place_, pace_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -3,7 +3,7 @@
 
 #include "simd/elements.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 constexpr std::uint32_t kGoldenRatio = 0x9e3779b9;
 
@@ -50,4 +50,4 @@ class DropoutDraws {
   std::int32_t threshold_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -8,7 +8,7 @@
 #include "sources/key_runs.hpp"
 #include "tiles/query_block.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 // The rows of K, or those of V.
 template <class T>
@@ -137,19 +137,20 @@ class KeyTile {
     }
   }
 
-  void line_up(TilePrefetch& prefetch, const BlockPlace& place, TileKeys keys) const {
-    for (const Stored* stored : {&call_.source.k, &call_.source.v}) {
-      for_each_run(call_, place, keys, [&](KeyRun run) {
-        const char* first = stored == &call_.source.k ? run.k : run.v;
-        stored->in_blocks() ? prefetch.line_up(first, stored->block_bytes)
-                            : prefetch.line_up(first, run.count, *stored);
-      });
-    }
-  }
-
  private:
   const Call& call_;
   TileRows<T> keys_, values_;
 };
 
-}  // namespace attention
+inline void line_up_keys(TilePrefetch& prefetch, const Call& call, const BlockPlace& place,
+                         TileKeys keys) {
+  for (const Stored* stored : {&call.source.k, &call.source.v}) {
+    for_each_run(call, place, keys, [&](KeyRun run) {
+      const char* first = stored == &call.source.k ? run.k : run.v;
+      stored->in_blocks() ? prefetch.line_up(first, stored->block_bytes)
+                          : prefetch.line_up(first, run.count, *stored);
+    });
+  }
+}
+
+}  // namespace attention::ISA

@@ -3,7 +3,7 @@
 
 #include "tiles/score_tile.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 template <class T>
 class PartialSums {
@@ -17,9 +17,8 @@ class PartialSums {
   T* row_max(int panel) const { return stats_.get() + 2 * panel * kPanel<T>; }
   T* row_sum(int panel) const { return row_max(panel) + kPanel<T>; }
 
-  void clear(QueryBlock<T>& block) {
+  void clear_values(QueryBlock<T>& block) {
     for (int panel = 0; panel < block.size(); ++panel) fill(values(panel), values_.each(), T(0));
-    clear_stats(block);
   }
 
   void clear_stats(QueryBlock<T>& block) {
@@ -77,4 +76,4 @@ class PartialSums {
   Buffer<T> stats_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -9,9 +9,9 @@
 #include "sources/key_runs.hpp"
 #include "sources/quantise.hpp"
 #include "tiles/dropout.hpp"
-#include "tiles/stairs.hpp"
+#include "tiles/vector_ranges.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 // Scratch arrays hold a panel transposed: [key or column][kPanel].
 template <class T>
@@ -31,42 +31,42 @@ struct Panel {
   Index start[kPanel<T>], stop[kPanel<T>], position[kPanel<T>];
   T slope[kPanel<T>];
   std::uint32_t dropout_start[kPanel<T>], dropout_salt[kPanel<T>];
-  Reach reach;
+  VisibleKeys visible;
   Index first_seen[kTileVectors], end_seen[kTileVectors];  // by some lane of each vector
 
   Panel() {}  // NOLINT: left uninitialised, since a small call uses few lanes
 
   int lanes() const { return vectors * kLanes<T>; }
 
-  void find_reach(const Call& call, const ExpiryIndex& expiry) {
-    reach = Reach(expiry, batch, call.bounds.kept, query[0], query[rows - 1]);
+  void find_visible(const Call& call, const ExpiryIndex& expiry) {
+    visible = VisibleKeys(expiry, batch, call.bounds.kept, query[0], query[rows - 1]);
     for (int v = 0; v < vectors; ++v) {
       Span span;
       for (int lane = v * kLanes<T>; lane < std::min(rows, (v + 1) * kLanes<T>); ++lane)
         span.include(start[lane], stop[lane], call.bounds.kept);
-      reach.include(span);
+      visible.include(span);
       first_seen[v] = call.bounds.kept ? 0 : span.any_begin;
       end_seen[v] = span.any_end;
     }
     if (!call.bounds.tiles) return;
     const auto [first, last] = std::minmax_element(head, head + rows);
-    reach.narrow_to({call.bounds, batch, *first, *last, query[0], query[rows - 1]});
+    visible.narrow_to({call.bounds, batch, *first, *last, query[0], query[rows - 1]});
   }
 
-  Stairs stairs_in(TileKeys keys) const {
-    constexpr int kTread = 8;  // keys; fewer would not fill a register tile
-    Stairs stairs{vectors, {}};
-    int *const begins = stairs.edges, *const ends = begins + vectors;
+  VectorRanges ranges_in(TileKeys keys) const {
+    constexpr int kLeastKeys = 8;  // keys; fewer would not fill a register tile
+    VectorRanges ranges{vectors, {}};
+    int *const begins = ranges.edges, *const ends = begins + vectors;
     for (int v = 0, end = 0; v < vectors; ++v) {
       end = std::max(end, keys.relative(end_seen[v]) - keys.begin);
-      ends[v] = std::min((end + kTread - 1) / kTread * kTread, keys.count());
+      ends[v] = std::min((end + kLeastKeys - 1) / kLeastKeys * kLeastKeys, keys.count());
     }
     ends[vectors - 1] = keys.count();
     for (int v = vectors - 1, begin = ends[0]; v > 0; --v) {
       begin = std::clamp(keys.relative(first_seen[v]) - keys.begin, 0, begin);
-      begins[v] = begin == keys.count() ? begin : begin / kTread * kTread;
+      begins[v] = begin == keys.count() ? begin : begin / kLeastKeys * kLeastKeys;
     }
-    return stairs;
+    return ranges;
   }
 };
 
@@ -93,8 +93,8 @@ class PanelRows {
 template <class T>
 class QueryBlock {
  public:
-  QueryBlock(const Call& call, const ExpiryIndex& expiry, int most_rows)
-      : call_(call), expiry_(expiry), panels_(ceil_div(most_rows, kPanel<T>)) {}
+  QueryBlock(const Call& call, const ExpiryIndex& expiry, int panels)
+      : call_(call), expiry_(expiry), panels_(panels) {}
 
   int capacity() const { return static_cast<int>(panels_.size()); }
   int size() const { return size_; }
@@ -104,20 +104,24 @@ class QueryBlock {
   void move_to(const BlockPlace& place) {
     place_ = place;
     size_ = 0;
-    for (int row = 0; row < place.rows; row += panels_[size_++].rows) {
-      Panel<T>& panel = panels_[size_];
-      panel.vectors = next_width(whole_vectors<T>(place.rows - row));
-      panel.rows = std::min(place.rows - row, panel.lanes());
-      describe_lanes(panel, place.first_row + row);
+    for (Index kv_head = place.kv_head; kv_head < place.kv_head + place.kv_heads; ++kv_head) {
+      for (int row = 0; row < place.rows; row += panels_[size_++].rows) {
+        Panel<T>& panel = panels_[size_];
+        panel.vectors = next_width(whole_vectors<T>(place.rows - row));
+        panel.rows = std::min(place.rows - row, panel.lanes());
+        describe_lanes(panel, kv_head, place.first_row + row);
+      }
     }
   }
 
   // The first tile from `tile` on that some panel sees, with the keys that any of them needs.
   TileKeys next_keys(Index tile) const {
     TileKeys all{kNoTile, kKeyTile, 0};
-    for (int i = 0; i < size_; ++i) all.tile = std::min(all.tile, panels_[i].reach.next_tile(tile));
-    for (int i = 0; i < size_ && all.tile != kNoTile; ++i) {
-      const TileKeys keys = panels_[i].reach.keys_in(all.tile);
+    const int size = place_.kv_heads > 1 ? 1 : size_;  // a head group's panels see the same keys
+    for (int i = 0; i < size; ++i)
+      all.tile = std::min(all.tile, panels_[i].visible.next_tile(tile));
+    for (int i = 0; i < size && all.tile != kNoTile; ++i) {
+      const TileKeys keys = panels_[i].visible.keys_in(all.tile);
       if (keys.empty()) continue;
       all.begin = std::min(all.begin, keys.begin);
       all.end = std::max(all.end, keys.end);
@@ -129,7 +133,7 @@ class QueryBlock {
   Index vectors_in(Index tile) const {
     Index vectors = 0;
     for (int i = 0; i < size_; ++i)
-      vectors += panels_[i].vectors * std::max(panels_[i].reach.keys_in(tile).count(), 0);
+      vectors += panels_[i].vectors * std::max(panels_[i].visible.keys_in(tile).count(), 0);
     return vectors;
   }
 
@@ -140,7 +144,7 @@ class QueryBlock {
       Vec<Index> value = load(panel.query + lane);
       if (bound.array) {
         UNROLL for (int i = 0; i < kLanes<Index>; ++i) value[i] =
-            bound.array.get<Index>(panel.batch, panel.query[lane + i]);
+            bound.array.integer(panel.batch, panel.query[lane + i]);
       } else {
         value += bound.shift;
       }
@@ -148,11 +152,11 @@ class QueryBlock {
     }
   }
 
-  void describe_lanes(Panel<T>& panel, Index first_row) const {
+  void describe_lanes(Panel<T>& panel, Index kv_head, Index first_row) const {
     const Bounds& bounds = call_.bounds;
     const Index group = call_.group();
-    const Index batch = panel.batch = call_.source.query_starts ? 0 : place_.sequence;
-    const Index first_head = place_.kv_head * group;
+    const Index batch = panel.batch = call_.batch_row(place_.sequence);
+    const Index first_head = kv_head * group;
     const int lanes = panel.lanes(), rows = panel.rows;
     Index query = call_.first_query(place_.sequence) + first_row / group,
           member = first_row % group;
@@ -177,7 +181,7 @@ class QueryBlock {
         panel.dropout_salt[lane] = stream.salt;
       }
     }
-    panel.find_reach(call_, expiry_);
+    panel.find_visible(call_, expiry_);
   }
 
   const Call& call_;
@@ -192,21 +196,29 @@ inline void line_up_rows(TilePrefetch& prefetch, const Call& call, const BlockPl
                          const Tensor& tensor) {
   const Index group = call.group(), first = place.first_row / group;
   const Index count = ceil_div(place.first_row + place.rows, group) - first;
-  const Index batch = call.source.query_starts ? 0 : place.sequence;
+  const Index batch = call.batch_row(place.sequence);
   for (Index head = place.kv_head * group; head < (place.kv_head + 1) * group; ++head) {
     prefetch.line_up(tensor.at(batch, head, call.first_query(place.sequence) + first), count,
                      tensor);
   }
 }
 
-// The keys that a block is likely to begin with, from its first query alone.
-inline TileKeys likely_first_keys(const Call& call, const BlockPlace& place) {
-  const Index batch = call.source.query_starts ? 0 : place.sequence,
-              first = call.first_query(place.sequence);
+struct KeyRange {
+  Index start, stop;
+};
+
+// The keys that a block is likely to see, from its first and last queries alone.
+inline KeyRange likely_keys(const Call& call, const BlockPlace& place) {
+  const Index batch = call.batch_row(place.sequence), first = call.first_query(place.sequence);
   const Index last = first + (place.first_row + place.rows - 1) / call.group();
   const Index stop = std::clamp<Index>(call.bounds.stop(batch, last), 0, call.source.keys);
   const Index start =
       std::clamp<Index>(call.bounds.start(batch, first + place.first_row / call.group()), 0, stop);
+  return {start, stop};
+}
+
+inline TileKeys likely_first_keys(const Call& call, const BlockPlace& place) {
+  const auto [start, stop] = likely_keys(call, place);
   const TileKeys tile{start / kKeyTile};
   return {tile.tile, tile.relative(start), tile.relative(stop)};
 }
@@ -236,4 +248,4 @@ void pack_queries(const Call& call, const Panel<T>& panel, T* target) {
   }
 }
 
-}  // namespace attention
+}  // namespace attention::ISA

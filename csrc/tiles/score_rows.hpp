@@ -5,7 +5,7 @@
 #include "sources/run_prefetch.hpp"
 #include "tiles/score_tile.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 template <class T>
 class alignas(kCacheLine) ScoreRows {
@@ -24,10 +24,8 @@ class alignas(kCacheLine) ScoreRows {
 
   T* at(int row, int key) { return cells_ + row * kStride + key; }
 
-  void move_to(int rows, TileKeys keys) {
-    rows_ = rows;
-    keys_ = keys;
-  }
+  void set_rows(int rows) { rows_ = rows; }
+  void move_to(TileKeys keys) { keys_ = keys; }
 
   // The block of keys from `first` on, times their bfloat16 scales.
   INLINE void scale_block(int first, const char* scales) {
@@ -139,4 +137,4 @@ class alignas(kCacheLine) ScoreRows {
   TileKeys keys_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -5,7 +5,7 @@
 #include "simd/math.hpp"
 #include "tiles/key_tile.hpp"
 
-namespace attention {
+namespace attention::ISA {
 
 // [key][lane], with room for a transposing move to overrun the last key.
 template <class T>
@@ -21,19 +21,6 @@ struct alignas(kCacheLine) Tile {
     return {at(begin, lane), {}, {}};
   }
   Scalars<T, Fixed<1>, Fixed<kPanel<T>>> by_lane(int begin) { return {at(begin), {}, {}}; }
-
-  // Sets the cells from key `begin` on to the dot products of `rows` with a panel's.
-  void set_to_dots(int begin, const Stairs& stairs, int dim, typename TileRows<T>::ByKey rows,
-                   const T* panel, TilePrefetch& prefetch) {
-    for (int first = 0; first < dim; first += kDimRun, rows.data += kDimRun) {
-      const auto into = [&](auto result) {
-        multiply_by_key(stairs, std::min(dim - first, kDimRun), rows,
-                        PanelVectors<T>{panel + first * kPanel<T>}, result, prefetch);
-      };
-      first ? into(PanelResult<T, Into::add>{at(begin)})
-            : into(PanelResult<T, Into::overwrite>{at(begin)});
-    }
-  }
 };
 
 // A running maximum starts here, not at -inf, so that a row without keys needs no special case.
@@ -62,21 +49,17 @@ class ScoreTile : public Tile<T> {
   void move_to(const Panel<T>& panel, TileKeys keys) {
     panel_ = &panel;
     keys_ = keys;
-    stairs_ = panel.stairs_in(keys);
+    ranges_ = panel.ranges_in(keys);
   }
 
-  // The cells off them hold anything until `adjust` hides them.
-  const Stairs& stairs() const { return stairs_; }
+  const Panel<T>& panel() const { return *panel_; }
+  TileKeys keys() const { return keys_; }
+  // The cells outside them hold anything until `adjust` hides them.
+  const VectorRanges& ranges() const { return ranges_; }
 
-  bool hides_any() const { return call_.bias || panel_->reach.is_partial(keys_); }
+  bool hides_any() const { return call_.bias || panel_->visible.is_partial(keys_); }
 
   bool adjusts_any() const { return call_.softcap || call_.alibi || hides_any(); }
-
-  void score(const TileRows<T>& keys, const T* queries, TilePrefetch& prefetch) {
-    this->set_to_dots(keys_.begin, stairs_, call_.dim(), keys.by_key(keys_.begin), queries,
-                      prefetch);
-    if (keys.scales()) scale_by_key(keys.scales());
-  }
 
   NOINLINE void scale_by_key(const T* scales) {
     const TileKeys keys = keys_;
@@ -86,24 +69,18 @@ class ScoreTile : public Tile<T> {
     }
   }
 
-  // Adds the `rows` of the tile's keys, under `weights`, to a panel's sums. Where `careful`, hidden
-  // pairs must hold kHiddenWeight.
-  template <class Target>
-  void add_weighed(Tile<T>& weights, const TileRows<T>& rows, int columns, bool careful,
-                   Target sums, TilePrefetch& prefetch) const {
-    const auto scalars = rows.by_column(keys_.begin);
-    const auto vectors = weights.vectors(keys_.begin);
-    if (!careful) return multiply_over_keys(stairs_, columns, scalars, vectors, sums, prefetch);
-    multiply<Skip::hidden_vectors>({columns, panel_->vectors, keys_.count()}, scalars, vectors,
-                                   sums, prefetch);
-  }
-
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
   void adjust(Tile<T>* cap_slopes = nullptr) {
     if (call_.softcap) apply_softcap(cap_slopes);
     if (call_.alibi) apply_alibi();
     if (call_.bias) add_bias();
     hide(this->cells, -kInfinity<T>);
+  }
+
+  // `hide` needs it, since a bias of -inf hides. `adjust` loads it.
+  void load_bias() {
+    pack_transposed<kPanel<T>>(PanelRows<T>(*panel_, call_.bias).keys(keys_),
+                               bias_.at(keys_.begin));
   }
 
   // Sets those of `cells`, [key][lane], whose pair is hidden.
@@ -117,7 +94,8 @@ class ScoreTile : public Tile<T> {
         store(cell, is_hidden(key) ? splat(value) : load(cell));
       }
     };
-    const TileKeys early = panel.reach.before_a_start(keys), late = panel.reach.past_a_stop(keys);
+    const TileKeys early = panel.visible.before_a_start(keys),
+                   late = panel.visible.past_a_stop(keys);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes<T>) {
       if (!early.empty()) {
         const Vec<T> start = counted_from(keys.first_key(), panel.start + lane);
@@ -127,10 +105,10 @@ class ScoreTile : public Tile<T> {
         const Vec<T> stop = counted_from(keys.first_key(), panel.stop + lane);
         hide_where(late, lane, [&](int key) INLINE_LAMBDA { return splat(T(key)) >= stop; });
       }
-      if (panel.reach.any_expired(keys)) {
+      if (panel.visible.any_expired(keys)) {
         const Vec<T> query = counted_from(panel.query[0], panel.query + lane);
         hide_where(keys, lane, [&](int key) INLINE_LAMBDA {
-          const Index expiry = call_.bounds.expiry.get<Index>(panel.batch, keys.first_key() + key);
+          const Index expiry = call_.bounds.expiry.integer(panel.batch, keys.first_key() + key);
           return query >= splat(T(expiry - panel.query[0]));
         });
       }
@@ -140,7 +118,7 @@ class ScoreTile : public Tile<T> {
         });
       }
     }
-    if (panel.reach.bits()) hide_clear_bits(cells, value);
+    if (panel.visible.bits()) hide_clear_bits(cells, value);
   }
 
   // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
@@ -208,12 +186,12 @@ class ScoreTile : public Tile<T> {
     using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
     constexpr int kWordKeys = 8 * sizeof(Word);
     const Panel<T>& panel = *panel_;
-    const TileKeys keys = panel.reach.with_a_clear_bit(keys_);
+    const TileKeys keys = panel.visible.with_a_clear_bit(keys_);
     for (int lane = 0; lane < panel.lanes() && !keys.empty(); lane += kLanes<T>) {
       Word words[kKeyTile / kWordKeys][kLanes<T>];
       for (int i = 0; i < kLanes<T>; ++i) {
         const char* row =
-            panel.reach.bits().row(panel.head[lane + i], panel.query[lane + i], keys.tile);
+            panel.visible.bits().row(panel.head[lane + i], panel.query[lane + i], keys.tile);
         UNROLL for (int word = 0; word < kKeyTile / kWordKeys; ++word) {
           words[word][i] = read_bytes<Word>(row + word * sizeof(Word));
         }
@@ -284,7 +262,7 @@ class ScoreTile : public Tile<T> {
 
   NOINLINE void add_bias() {
     const TileKeys keys = keys_;
-    pack_transposed<kPanel<T>>(PanelRows<T>(*panel_, call_.bias).keys(keys), bias_.at(keys.begin));
+    load_bias();
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
       for (int key = keys.begin; key < keys.end; ++key) {
         store(at(key, lane), load(at(key, lane)) + load(bias_.at(key, lane)));
@@ -295,8 +273,8 @@ class ScoreTile : public Tile<T> {
   const Call& call_;
   const Panel<T>* panel_ = nullptr;
   TileKeys keys_;
-  Stairs stairs_;
+  VectorRanges ranges_;
   Tile<T> bias_;
 };
 
-}  // namespace attention
+}  // namespace attention::ISA

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from . import transformers as transformers
     from ._api import attention, merge, weights
     from ._caches import KVCache, PagedKVCache
+    from ._library import get_include, get_library
     from ._masks import Mask, bidirectional, causal
     from ._precision import get_precision, set_precision
     from ._threads import get_num_threads, set_num_threads
@@ -25,6 +26,8 @@ __all__ = [
     "attention",
     "bidirectional",
     "causal",
+    "get_include",
+    "get_library",
     "get_num_threads",
     "get_precision",
     "merge",
@@ -37,6 +40,7 @@ _HOMES = {
     **dict.fromkeys(("attention", "merge", "weights"), "._api"),
     **dict.fromkeys(("Mask", "bidirectional", "causal"), "._masks"),
     **dict.fromkeys(("get_num_threads", "set_num_threads"), "._threads"),
+    **dict.fromkeys(("get_include", "get_library"), "._library"),
     **dict.fromkeys(("get_precision", "set_precision"), "._precision"),
     **dict.fromkeys(("KVCache", "PagedKVCache"), "._caches"),
 }

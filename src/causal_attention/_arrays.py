@@ -144,3 +144,8 @@ def check_finite(value: Any, name: str) -> float:
 
 def _is_symbolic_float(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].SymFloat)
+
+
+def share_tensor(tensor: Any) -> Any:
+    """As a DLPack capsule, which has no word for a view that negates its elements."""
+    return sys.modules["torch"].to_dlpack(tensor.resolve_neg())

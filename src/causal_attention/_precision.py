@@ -2,7 +2,8 @@
 
 from typing import Any
 
-# As numbers, since those cross every tracer. 0 leaves it to the setting at the time of the run.
+# The C library's numbers, as floats, which cross every tracer. 0 leaves it to the setting at
+# the time of the run.
 _LEVELS = {"highest": 1.0, "high": 2.0}
 
 _setting = "highest"
@@ -29,8 +30,12 @@ def check_precision(precision: Any) -> float:
     return 0.0 if precision is None else _level_of(precision, "precision")
 
 
+def in_force(level: float) -> int:
+    return int(level or _LEVELS[_setting])
+
+
 def is_high(level: float) -> bool:
-    return level == _LEVELS["high"] if level else _setting == "high"
+    return in_force(level) == _LEVELS["high"]
 
 
 def _level_of(value: Any, name: str) -> float:

@@ -145,7 +145,7 @@ def test_a_bad_setting_is_one_line():
 
 
 def test_a_warning_from_loading_the_kernel_is_one_line():
-    prelude = "on_import = lambda name: '_kernel_baseline' in name and warnings.warn('one thread')"
+    prelude = "on_import = lambda name: name.endswith('._kernel') and warnings.warn('one thread')"
     assert run_after(prelude) == (0, IDENTITY_OUTPUT, "causal-attention: warning: one thread\n")
 
 

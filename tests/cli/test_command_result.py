@@ -23,8 +23,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import causal_attention
-from causal_attention._backends import cpu
 from causal_attention._cli import solve
+from causal_attention._library import INSTRUCTION_SET
 
 FAR_BELOW = "2 1\n-1e5\n1\n1e5\n1\n3\n7\n"  # row 1 scores -1e10 against the only key it sees
 LITERAL = "--mask-value=-1e9"
@@ -195,7 +195,7 @@ def test_version_names_the_instruction_set_and_threads():
     found = re.fullmatch(r"causal-attention (\S+) \((\S+), (\d+) threads?\)\n", out)
     threads = str(causal_attention.get_num_threads())
     assert status == 0
-    assert found.groups() == (causal_attention.__version__, cpu.INSTRUCTION_SET, threads)
+    assert found.groups() == (causal_attention.__version__, INSTRUCTION_SET, threads)
 
 
 def test_the_example_in_help_is_true():
@@ -251,7 +251,7 @@ def info_rows(**env):
 def test_info_gives_what_a_bug_report_needs():
     rows = info_rows(OMP_PLACES="\x1b[2J")
     assert rows["causal-attention"] == causal_attention.__version__
-    assert rows["instruction set"].startswith(cpu.INSTRUCTION_SET)
+    assert rows["instruction set"].startswith(INSTRUCTION_SET)
     assert rows["numpy"] == np.__version__
     assert rows["threads"].startswith(f"{causal_attention.get_num_threads()} of")
     assert ("beside PyTorch" in rows["OpenMP"]) == (rows["torch"] != "not installed")

@@ -150,7 +150,7 @@ def test_nothing_that_a_solution_starts_outlives_the_command(tmp_path, name):
 
 
 def test_a_test_needs_only_numpy():
-    hidden = "rich", "safetensors", "matplotlib", "torch", "causal_attention._kernel_baseline"
+    hidden = "rich", "safetensors", "matplotlib", "torch", "causal_attention._kernel"
     source = (
         f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
         "from causal_attention._cli import main; from causal_attention import learn\n"

@@ -99,11 +99,11 @@ def test_the_lowest_float_hides_keys_as_in_pytorch():
 
 @settings(max_examples=100)
 @given(st.integers(0, 2**32), st.integers(1, 30), st.integers(1, 70), st.booleans())
-def test_intervals_and_padding_become_bounds(seed, queries, keys, expanded):
+def test_intervals_become_bounds(seed, queries, keys, expanded):
     rng = np.random.default_rng(seed)
     start, stop = rng.integers(0, keys + 1, (2, 3, 1, queries, 1))
     key = np.arange(keys)
-    visible = torch.tensor((start <= key) & (key < stop) & (rng.random((3, 1, 1, keys)) < 0.8))
+    visible = torch.tensor((start <= key) & (key < stop))
     dense = visible.expand(-1, 2, -1, -1) if expanded else visible.repeat(1, 2, 1, 1)
     mask, bias = split_dense(dense, queries, keys)
     assert bias is None

@@ -6,11 +6,12 @@ import jax
 import numpy as np
 import pytest
 import torch
+from support import instruction_set
 from torch.nn.functional import scaled_dot_product_attention
 
 import causal_attention as ca
 from causal_attention import compat
-from causal_attention._backends import cpu
+from causal_attention._library import INSTRUCTION_SETS
 from causal_attention.transformers._layer import attention_forward
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stays exact")
@@ -22,8 +23,9 @@ def _fresh_compiler():
 
 
 @pytest.fixture(autouse=True)
-def _build_that_rounds(monkeypatch):
-    monkeypatch.setattr(cpu, "kernel", cpu.load_build("baseline"))  # AVX-512 may stay exact
+def _build_that_rounds():
+    with instruction_set(INSTRUCTION_SETS[0]):  # AVX-512 may stay exact
+        yield
 
 
 def inputs():

@@ -1,12 +1,12 @@
 """These tests need only NumPy, so they also run on Arm, at 16 lanes and under sanitizers."""
 
 import pytest
+from support import instruction_set
 
-from causal_attention._backends import cpu
+from causal_attention._library import INSTRUCTION_SETS
 
 
-@pytest.fixture(autouse=True, scope="module", params=cpu.RUNNABLE_BUILDS)
+@pytest.fixture(autouse=True, scope="module", params=INSTRUCTION_SETS)
 def build(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "kernel", cpu.load_build(request.param))
+    with instruction_set(request.param):
         yield request.param

@@ -5,6 +5,7 @@ import pytest
 from support import random_inputs
 
 from causal_attention._backends import cpu
+from causal_attention._library import kernel, share_nothing
 from causal_attention._plan import Blocks, Gradients, Options, Placement, Source, make_plan
 
 
@@ -34,13 +35,14 @@ def call(pass_name, **changes):
     plan = plan._replace(options=Options(*pick(*Options._fields)))
     first = plan, bounds, parts["q"], Source(*pick("k", "v", "placement"))
     if pass_name == "forward":
-        return cpu.kernel.forward(*first, pick("out", "lse", "stats"), 2, None, cpu._refuse, False)
+        return kernel.forward(*first, pick("out", "lse", "stats"), 2, None, share_nothing, 0)
     gradients = pick(*(f"grad_{name}" for name in Gradients._fields))
     rest = pick("out", "stats"), pick("grad_out", "grad_lse"), gradients
-    return cpu.kernel.backward(*first, *rest, 2, None, cpu._refuse)
+    return kernel.backward(*first, *rest, 2, None, share_nothing)
 
 
 BLOCKS = Blocks(zeros(1, 1, 1, 32 * 10, dtype=np.uint8), "int8", 8)
+SPELLED_OUT = dict.fromkeys(("start", "stop", "position"), zeros(1, 4, dtype=np.int64))
 INPUTS = [
     {"q": zeros(2, 4, 8)},
     {"q": zeros(1, 2, 4, 8, dtype=np.int32)},
@@ -59,9 +61,9 @@ INPUTS = [
     {"k": BLOCKS, "v": BLOCKS._replace(dim=9)},
     {"k": BLOCKS, "v": BLOCKS, "placement": Placement(33)},
     {"k": BLOCKS, "v": BLOCKS, "placement": Placement(6, 0, 3)},
-    {"start": zeros(1, 4, dtype=np.int32)},
-    {"stop": zeros(1, 3, dtype=np.int64)},
-    {"position": zeros(2, 4, dtype=np.int64)},
+    {**SPELLED_OUT, "start": zeros(1, 4)},
+    {**SPELLED_OUT, "stop": zeros(1, 3, dtype=np.int64)},
+    {**SPELLED_OUT, "position": zeros(2, 4, dtype=np.int64)},
     {"expiry": zeros(1, 5, dtype=np.int64)},
     {"alibi": zeros(1, 3)},
     {"sinks": zeros(1)},
@@ -87,8 +89,8 @@ BACKWARD = [
     {"grad_out": zeros(1, 2, 4, 7)},
     {"grad_lse": zeros(1, 2, 4, dtype=np.float16)},
     {"grad_k": zeros(1, 1, 5, 8)},
-    {"grad_v": zeros(1, 1, 12, 8)[:, :, ::2]},
-    {"sinks": zeros(2)},
+    {"grad_v": zeros(1, 1, 6, 16)[..., ::2]},
+    {"grad_sinks": zeros(2)},
     {"bias": zeros(1, 1, 4, 6), "grad_bias": zeros(1, 1, 4, 5)},
 ]
 
@@ -99,7 +101,10 @@ BACKWARD = [
 def test_an_array_that_does_not_match_the_call_is_refused(pass_name, mistakes):
     call(pass_name)
     for changes in mistakes:
-        with pytest.raises((TypeError, ValueError), match=r"kernel|read-only"):
+        with pytest.raises(
+            (TypeError, ValueError),
+            match=r"expected|kernel|read-only|missing|place|rise|needs|no such|laid out|has no|splits|takes no",
+        ):
             call(pass_name, **changes)
 
 
@@ -109,5 +114,5 @@ def test_tokens_move_only_within_a_cache():
     for k, first_keys in [(tokens, 29), (tokens, -1), (tokens, integers(0, 0)),
                           (tokens[..., :7], 0), (zeros(2, 1, 4, 8), 0),
                           (tokens.astype(np.float16), 0)]:  # fmt: skip
-        with pytest.raises(ValueError, match="kernel"):
+        with pytest.raises(ValueError, match="expected"):
             cpu.transfer(source, k, tokens, first_keys, False, 1)

@@ -18,6 +18,7 @@ from support import (
 import causal_attention as ca
 from causal_attention import KVCache, PagedKVCache, attention, causal, set_num_threads
 from causal_attention._backends.reference import attention_steps
+from causal_attention._library import kernel
 
 QUERIES = 200  # enough rows for the 16-bit products
 
@@ -127,15 +128,17 @@ def test_special_values_show_as_on_the_exact_path_and_only_where_seen(dtype, poi
 
 
 @pytest.mark.parametrize("dtype", [None, "int8", "int4"])
-def test_the_caches_follow_the_setting(dtype, build):
+def test_the_caches_follow_the_setting(dtype):
     q, k, v = random_inputs(0, QUERIES, QUERIES, 64)
     k[:, :, -1] = v[:, :, -1] = np.nan
     exact = KVCache(dtype=dtype).attend(q, k, v)[:, :, :-1]
     ca.set_precision("high")
     pool = PagedKVCache(256, dtype=dtype)
     found = KVCache(dtype=dtype).attend(q, k, v)[:, :, :-1]
+    has_rounded = kernel.products_run() == ["int16"]
     assert_same_bits(pool.attend(q, k, v, [pool.add()])[:, :, :-1], found)
-    assert (0 < error_of(found, exact) < 4e-4) == (build != "neon")
+    assert error_of(found, exact) < 4e-4
+    assert (error_of(found, exact) > 0) == has_rounded
     assert_same_bits(KVCache(dtype=dtype).attend(q, k, v, precision="highest")[:, :, :-1], exact)
 
 

@@ -9,10 +9,10 @@ import pytest
 from support import PRELUDE, assert_same_bits, python_output, random_inputs, run_python
 
 from causal_attention import attention
-from causal_attention._backends import cpu
+from causal_attention._library import INSTRUCTION_SETS
 
 # These start a process, which picks its own build.
-once = pytest.mark.parametrize("build", cpu.RUNNABLE_BUILDS[-1:], indirect=True)
+once = pytest.mark.parametrize("build", INSTRUCTION_SETS[-1:], indirect=True)
 
 
 def test_concurrent_calls_agree():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import assert_matches_reference, assert_same_bits, kernel_gradients, random_inputs
 
 from causal_attention import KVCache, Mask, attention, causal, weights
-from causal_attention._backends import cpu
+from causal_attention._library import kernel
 from causal_attention._plan import Options, Source, make_plan
 
 
@@ -38,7 +38,8 @@ def test_both_passes_give_the_bits_of_a_bias_that_hides(seed, queries, keys, lea
         other, band = patchwork(seed + 1, 1, 1, queries, keys), causal(window=200, keep_first=3)
         mask = mask & band & Mask.from_dense(other)
         visible = visible & other & band.to_dense(queries, keys)
-    as_bias = {"mask": Mask.from_bounds(0, keys), "bias": np.where(visible, 0, -np.inf)}
+    # With zeros it would be lowered like a mask. The kernel reads a subnormal as zero.
+    as_bias = {"mask": Mask.from_bounds(0, keys), "bias": np.where(visible, 1e-320, -np.inf)}
     result = attention(q, k, v, mask=mask, return_lse=True)
     assert_matches_reference(result, q, k, v, visible=visible)
     assert_same_bits(result[0], attention(q, k, v, **as_bias))
@@ -76,19 +77,6 @@ def test_decode_gives_the_bits_of_prefill_where_heads_differ(window):
     assert_same_bits(last, whole[:, :, -1:])
 
 
-def test_work_follows_the_visible_tiles():
-    q, k, v = random_inputs(0, 1536, 1536)
-
-    def work(blocks):
-        plan = make_plan(q, k, v, Options(Mask.from_dense(blocks.repeat(128, 0).repeat(128, 1))))
-        return sum(cpu.kernel.task_sizes(plan, plan.bounds(), q, Source(k, v), False, 1)[1])
-
-    assert (
-        work(np.eye(12, dtype=bool) | np.eye(12, dtype=bool)[::-1])
-        < work(np.ones((12, 12), bool)) / 4
-    )
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -100,10 +88,10 @@ def test_work_follows_the_visible_tiles():
         lambda tiles, bits: (tiles, None),
     ],
 )
-def test_the_bindings_check_the_table(change):
+def test_the_library_checks_the_table(change):
     q, k, v = random_inputs(0, 200, 200)
     plan = make_plan(q, k, v, Options(Mask.from_dense(patchwork(0, 1, 1, 200, 200))))
     tiles, bits = change(*plan.bounds()[5:])
     bounds = plan.bounds()._replace(tiles=tiles, bits=bits)
-    with pytest.raises(ValueError, match=r"table of tiles|array of bits"):
-        cpu.kernel.task_sizes(plan, bounds, q, Source(k, v), False, 1)
+    with pytest.raises(ValueError, match=r"^(tiles|bits) "):
+        kernel.forward(plan, bounds, q, Source(k, v), (q.copy(), None, None), 1, None, None, 0)

@@ -48,11 +48,27 @@ for q in (x, torch.from_numpy(x)):
     assert shares == ["True", "True"]
 
 
+def test_a_call_with_work_for_few_threads_ends_none_of_pytorchs():
+    source = """
+import torch
+torch.set_num_threads(16)
+q, k, large = torch.ones(1, 9, 1, 64), torch.ones(1, 3, 500, 64), torch.ones(10**6)
+seen = []
+for _ in range(4):
+    ca.attention(q, k, k)
+    large.add_(1)
+    seen.append(frozenset(os.listdir("/proc/self/task")))
+print(len(set(seen)))
+"""
+    assert python_output(PRELUDE + source, OMP_WAIT_POLICY="passive") == "1"
+
+
 @pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP runtime")
 def test_llvms_own_entry_points_which_windows_takes():
     source = """
 import ctypes.util
-from causal_attention._backends import cpu, openmp
+from causal_attention import _openmp as openmp
+from causal_attention._backends import cpu
 expected = ca.attention(x, x, x)
 llvm = openmp.runtime_in(ctypes.CDLL(ctypes.util.find_library("omp")))
 cpu.runtime = lambda: llvm._replace(gnu_parallel=0)
@@ -66,7 +82,7 @@ print((ca.attention(x, x, x) == expected).all(), len(threads() - before))
 def test_a_fork_after_a_call_on_pytorchs_threads(can_pause):
     source = f"""
 import signal, torch
-from causal_attention._backends import openmp
+from causal_attention import _openmp as openmp
 expected = ca.attention(x, x, x)
 if not {can_pause}:
     openmp.runtime().library.omp_pause_resource_all = None  # as in GCC 8 and older

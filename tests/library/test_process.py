@@ -6,7 +6,7 @@ import pytest
 from support import PRELUDE, peak_growth, python_output, run_python
 
 from causal_attention import get_num_threads, set_num_threads
-from causal_attention._backends import cpu
+from causal_attention._library import INSTRUCTION_SETS
 from causal_attention._threads import cgroup_quotas
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
@@ -46,7 +46,7 @@ def test_container_quotas_are_found(tmp_path, membership, files, quotas):
 
 
 WASTEFUL = """
-from causal_attention._backends import cpu
+from causal_attention._library import INSTRUCTION_SETS
 lean = cpu.forward
 cpu.forward = lambda plan, q, source, *rest: (source.k.copy(), lean(plan, q, source, *rest))
 """
@@ -71,8 +71,8 @@ new = long[:, :2001]
 
 
 def test_the_instruction_set_can_be_forced_down_but_not_up():
-    source = "from causal_attention._backends import cpu; print(cpu.INSTRUCTION_SET)"
-    lowest = cpu.RUNNABLE_BUILDS[0]
+    source = "from causal_attention import _library; print(_library.INSTRUCTION_SET)"
+    lowest = INSTRUCTION_SETS[0]
     assert python_output(source, CAUSAL_ATTENTION_ISA=lowest) == lowest
     assert (
         "CAUSAL_ATTENTION_ISA is 'avx9'" in run_python(source, CAUSAL_ATTENTION_ISA="avx9").stderr

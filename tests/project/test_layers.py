@@ -29,7 +29,9 @@ LAYERS = [
     ["_frameworks"],
     ["_backends"],
     ["_call"],
-    ["_masks", "_threads", "_precision", "_shapes", "_files"],
+    ["_masks"],
+    ["_library", "_openmp"],
+    ["_threads", "_precision", "_shapes", "_files"],
     ["_arrays"],
     ["_torch_internals"],
     ["_versions"],
@@ -69,8 +71,8 @@ def test_the_kernel_is_reached_through_the_one_door(path):
         behind = {
             ".".join(x) for x in imports(path) if x[0] in ("_frameworks", "_backends", "_call")
         }
-        # The textbook's steps are no kernel, and `--info` only describes it.
-        allowed = r"_backends\.(reference|cpu\.[A-Z_]+$|openmp\.describe$)"
+        # The textbook's steps are no kernel.
+        allowed = r"_backends\.reference"
         assert not {x for x in behind if not re.match(allowed, x)}
 
 
@@ -105,15 +107,16 @@ def test_every_option_is_declared_once_and_offered():
 
 
 def test_the_kernels_includes_point_down():
-    order = ["bindings", "passes", "tiles", "sources", "simd", ""]
-    for path in (ROOT / "csrc").glob("*/*"):
-        for folder in re.findall(r'#include "(?:(\w+)/)?\w+\.hpp"', path.read_text()):
-            assert order.index(folder) >= order.index(path.parent.name), path
+    order = ["hosts", "api", "products", "kernel", "tiles", "sources", "simd", "runtime", ""]
+    for path in (ROOT / "csrc").glob("*/**/*pp"):
+        own = path.relative_to(ROOT / "csrc").parts[0]
+        for folder in re.findall(r'#include "(?:(\w+)/)?[\w/]+\.hpp"', path.read_text()):
+            assert order.index(folder) >= order.index(own), path
 
 
 def test_every_other_module_is_private():
-    public = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "."))}
-    assert public == {"compat", "distributed", "learn", "transformers", "py"}
+    public = {entry_of(path) for path in SOURCES if not entry_of(path).startswith("_")}
+    assert public == {"compat", "distributed", "learn", "transformers"}
 
 
 def test_the_package_and_its_metadata_agree_on_the_version():

@@ -16,4 +16,4 @@ def test_an_install_from_git(tmp_path):
     printed = subprocess.check_output(command, text=True, cwd=tmp_path)
     assert printed == "[1.0000 0.0000]\n[0.3302 0.6698]\n"
     installed = {path.name for path in tmp_path.glob("venv/lib/*/*/causal_attention*/**/*")}
-    assert {"py.typed", "LICENSE", "_kernel_baseline.abi3.so"} <= installed
+    assert {"py.typed", "LICENSE", "_kernel.abi3.so", "causal_attention.h"} <= installed

@@ -11,6 +11,5 @@ All arrays are 4-D, and inputs may have any strides, apart from:
     stats             (batch, heads, queries, 2), in the sum type: each row's maximum score and its
                       sum of exp(score - maximum). An lse alone loses the sum when scores are huge.
     gradients.q       in q's type; the others are contiguous and in the sum type
-    gradients.sinks   None, or (batch, heads, queries): each query's share, to be summed
-    gradients.bias    None, or zeros of the bias's shape
+    gradients.sinks   None, or shaped as the call's; so is gradients.bias
 """

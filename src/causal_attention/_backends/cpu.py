@@ -1,47 +1,13 @@
-"""The CPU back end: picks a build of the kernel, and hands it the caller's own memory."""
+"""The CPU back end: hands the C library the caller's own memory."""
 
-import importlib
-import os
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from .._arrays import Array
 from .._call import Gradients, Plan, Source
-from .._precision import is_high
-from .openmp import runtime
-
-Share = Callable[[Any], Any]  # makes a DLPack capsule of an array that is not NumPy's
-
-# The instruction sets that this CPU runs, slowest first.
-RUNNABLE_BUILDS: list[str] = importlib.import_module(
-    "causal_attention._kernel_baseline"
-).runnable_builds()
-
-
-def load_build(name: str) -> ModuleType:
-    lowest = RUNNABLE_BUILDS[0]  # NEON is Arm's baseline
-    return importlib.import_module(
-        f"causal_attention._kernel_{'baseline' if name == lowest else name}"
-    )
-
-
-def _choose_build() -> str:
-    name = os.environ.get("CAUSAL_ATTENTION_ISA", "").lower() or RUNNABLE_BUILDS[-1]
-    if name not in RUNNABLE_BUILDS:
-        raise ValueError(
-            f"CAUSAL_ATTENTION_ISA is {name!r}; expected one that this CPU runs: "
-            + ", ".join(RUNNABLE_BUILDS)
-        )
-    return name
-
-
-INSTRUCTION_SET = _choose_build()
-kernel = load_build(INSTRUCTION_SET)
-
-
-def _refuse(value: object) -> None:
-    raise TypeError(f"the kernel was given a {type(value).__name__}; expected a NumPy array")
+from .._library import Share, kernel, share_nothing
+from .._openmp import runtime
+from .._precision import in_force
 
 
 def forward(
@@ -50,10 +16,10 @@ def forward(
     source: Source,
     results: tuple[Any, ...],
     threads: int,
-    share: Share = _refuse,
+    share: Share = share_nothing,
 ) -> None:
-    high = is_high(plan.options.precision)
-    kernel.forward(plan, plan.bounds(), q, source, results, threads, runtime(), share, high)
+    level = in_force(plan.options.precision)
+    kernel.forward(plan, plan.bounds(), q, source, results, threads, runtime(), share, level)
 
 
 def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, int], None]:
@@ -63,7 +29,7 @@ def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, 
     def run(q: Array, k: Array, v: Array, out: Array, threads: int) -> None:
         source = new(Source, (k, v, None))
         kernel.forward(
-            plan, bounds, q, source, (out, None, None), threads, runtime(), share, is_high(level)
+            plan, bounds, q, source, (out, None, None), threads, runtime(), share, in_force(level)
         )
 
     return run
@@ -77,7 +43,7 @@ def backward(
     incoming: tuple[Any, ...],
     gradients: Gradients,
     threads: int,
-    share: Share = _refuse,
+    share: Share = share_nothing,
 ) -> None:
     kernel.backward(
         plan, plan.bounds(), q, source, saved, incoming, gradients, threads, runtime(), share
@@ -91,7 +57,7 @@ def transfer(
     first_keys: Any,
     stores: bool,
     threads: int,
-    share: Share = _refuse,
+    share: Share = share_nothing,
 ) -> None:
     """Stores k and v in a source of blocks, or fills them from it."""
     kernel.transfer(source, k, v, first_keys, stores, threads, runtime(), share)

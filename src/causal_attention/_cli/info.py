@@ -13,7 +13,7 @@ _LIBRARIES = ("numpy", "torch", "transformers", "jax", "triton")
 
 
 def version() -> str:
-    from .._backends.cpu import INSTRUCTION_SET
+    from .._library import INSTRUCTION_SET
 
     return f"{PROGRAM} {__version__} ({INSTRUCTION_SET}, {counted(get_num_threads(), 'thread')})"
 
@@ -66,14 +66,14 @@ def _processor() -> str:
 
 def _instruction_set() -> str:
     try:
-        from .._backends.cpu import INSTRUCTION_SET, RUNNABLE_BUILDS
+        from .._library import INSTRUCTION_SET, INSTRUCTION_SETS
     except (ImportError, ValueError) as error:
         return f"the kernel does not load: {error}"
-    return f"{INSTRUCTION_SET} (this CPU runs {', '.join(RUNNABLE_BUILDS)})"
+    return f"{INSTRUCTION_SET} (this CPU runs {', '.join(INSTRUCTION_SETS)})"
 
 
 def _openmp(has_torch: bool) -> str:
-    from .._backends.openmp import describe
+    from .._openmp import describe
 
     alone = describe()
     if not has_torch:

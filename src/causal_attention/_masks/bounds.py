@@ -98,7 +98,8 @@ def _lower_alone(pattern: Pattern, queries: int, keys: int) -> Bounds:
 
 def _intersect(first: Bounds, second: Bounds, queries: int, keys: int) -> Bounds:
     """The pairs that both show, at the positions of the first."""
-    if isinstance(first.start, int) and isinstance(second.start, int) and first.kept == second.kept:
+    are_banded = isinstance(first.start, int) and isinstance(second.start, int)
+    if are_banded and (first.position, first.kept) == (second.position, second.kept):
         return first._replace(
             start=max(first.start, second.start), stop=min(first.stop, second.stop)
         )
@@ -148,10 +149,10 @@ def visible_within(bounds: Bounds, queries: slice, keys: slice) -> np.ndarray:
 def tiles_within(bounds: Bounds, queries: slice, keys: slice) -> tuple[np.ndarray, np.ndarray]:
     """(tiles, bits) that count from the start of those spans, neither of them empty."""
     first, width = queries.start, visible_within(bounds, slice(0, 1), keys).size
-    return tiles.to_tiles(
-        tiles.pack(visible_within(bounds, slice(first + band.start, first + band.stop), keys))
+    return tiles.join(
+        tiles.lower_band(visible_within(bounds, slice(first + band.start, first + band.stop), keys))
         for band in tiles.spans_of_bands(queries.stop - first, width)
-    )
+    )[2:4]
 
 
 def _rows(array: Any) -> np.ndarray:

@@ -191,7 +191,7 @@ class _Indices:
 def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) -> Pattern:
     batch, heads, queries, keys = shape
     most = _PIECE[indices.name]
-    width = min(-(-keys // 8) * 8, most // tiles.TILE)
+    width = min(keys, most // tiles.TILE)
     height = most // width // tiles.TILE * tiles.TILE
 
     def span(b: int, h: int, rows: slice, columns: slice) -> np.ndarray:
@@ -200,19 +200,19 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
             raise _TracedError
         return _arrays.to_numpy(piece, "the rule's result")
 
-    def bands() -> Iterator[np.ndarray]:
+    def bands() -> Iterator[tiles.Band]:
         may_mix = indices.name != "numpy" or not pairwise.is_arithmetic(rule, batch, heads)
         answers = pairwise.Answers(shape, span, functools.partial(indices.alone, rule))
         for top in range(0, queries, height):
             rows = slice(top, min(top + height, queries))
-            band = np.empty((batch, heads, rows.stop - top, -(-keys // 8)), np.uint8)
+            band = np.empty((batch, heads, rows.stop - top, keys), bool)
             for b, h, left in itertools.product(range(batch), range(heads), range(0, keys, width)):
                 columns = slice(left, min(left + width, keys))
                 piece = span(b, h, rows, columns)
-                band[b, h, :, left // 8 : (left + width) // 8] = tiles.pack(piece)
+                band[b, h, :, columns] = piece
                 if may_mix and indices.has_broadcast:
                     answers.add(b, h, rows, columns, piece)
-            yield band
+            yield tiles.lower_band(band)
         if may_mix and indices.has_broadcast:
             answers.check()
 
@@ -220,7 +220,7 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
     at_once = sys.modules["jax"].ensure_compile_time_eval if indices.name == "jax" else None
     try:
         with (at_once or contextlib.nullcontext)():
-            return tiles.from_bands(bands(), keys)
+            return tiles.from_bands(bands())
     except _TracedError:
         return _whole(rule, shape, indices)
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._arrays import is_operand, to_numpy
+from .._arrays import is_operand, share_tensor
+from .._threads import chosen_or
 from .._torch_internals import in_forward_mode
 from .mask import EVERY_KEY, Mask
-from .tiles import from_visible
+from .tiles import from_bands, lower_band
 
 
 def check_dense(dense: Tensor, name: str, target: tuple[int, ...], q: Tensor) -> None:
@@ -27,24 +28,19 @@ def check_dense(dense: Tensor, name: str, target: tuple[int, ...], q: Tensor) ->
 
 def split_dense(dense: Tensor, queries: int, keys: int) -> tuple[Mask, Tensor | None]:
     """A 4-D mask as (mask, None) if it only shows and hides, or else as (every key, bias)."""
-    visible = dense if dense.dtype == torch.bool else _only_hiding(dense)
-    if visible is None:
+    is_unread = is_operand(dense) or not dense.numel() * queries * keys
+    if dense.dtype == torch.bool:
+        if is_unread:
+            return Mask.from_dense(dense), None
+    elif is_unread or (dense.requires_grad and torch.is_grad_enabled()) or in_forward_mode():
         return EVERY_KEY, dense
-    if is_operand(visible) or not visible.numel() * queries * keys:
-        return Mask.from_dense(visible), None
-    return Mask(from_visible(to_numpy(without_repeats(visible), "the mask"), queries, keys)), None
-
-
-def _only_hiding(bias: Tensor) -> Tensor | None:
-    """Where it is 0, if it is known to be -inf everywhere else and takes no derivative."""
-    if is_operand(bias) or (bias.requires_grad and torch.is_grad_enabled()) or in_forward_mode():
-        return None
-    bias = without_repeats(bias)
-    for part in (bias[:1, :1, :1], bias):  # the first row gives most other biases away
-        visible = part == 0
-        if visible.count_nonzero() + part.isneginf().count_nonzero() != part.numel():
-            return None
-    return visible
+    # The first row gives most biases away, before a GPU has to send the rest.
+    for part in (dense,) if dense.is_cpu else (dense[:1, :1, :1], dense):
+        here = without_repeats(part.detach()).cpu().expand(-1, -1, queries, keys)
+        band = lower_band(here, chosen_or(torch.get_num_threads()), share_tensor)
+        if band is None:
+            return EVERY_KEY, dense
+    return Mask(from_bands([band])), None
 
 
 def without_repeats(tensor: Tensor) -> Tensor:

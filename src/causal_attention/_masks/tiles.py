@@ -4,25 +4,32 @@
     bits    uint8 (kinds, min(queries, TILE), TILE / 8): key j is bit j % 8 of byte j // 8
 
 Kind 0 is empty and kind 1 is full. Equal tiles share a kind, so a regular pattern stays small.
-A *band* is some whole tiles of queries, as uint8 (batch, heads, queries, bytes) in that bit order.
+The C library finds them. It is given a *band* at a time: a dense mask's whole tiles of queries.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._library import Share, kernel, share_nothing
+from .._openmp import runtime
+from .._threads import get_num_threads
 from .pattern import Pattern
 
 TILE = 128
 EMPTY, FULL = 0, 1
 
 _TILE_BYTES = TILE // 8
-_BAND_PAIRS = 2**22  # bounds the memory that a band takes on its way to bits
+_BAND_PAIRS = 2**22  # bounds the memory that a band takes
 
 
-def pack(visible: np.ndarray) -> np.ndarray:
-    return np.packbits(visible, axis=-1, bitorder="little")
+class Band(NamedTuple):
+    start: np.ndarray  # (batch or 1, queries): around the keys that any head shows
+    stop: np.ndarray
+    tiles: np.ndarray
+    bits: np.ndarray
+    is_exact: bool  # whether start and stop say all
 
 
 def spans_of_bands(queries: int, pairs_per_query: int) -> Iterator[slice]:
@@ -30,46 +37,47 @@ def spans_of_bands(queries: int, pairs_per_query: int) -> Iterator[slice]:
     return (slice(first, min(first + step, queries)) for first in range(0, queries, step))
 
 
+def lower_band(dense: Any, threads: int = 0, share: Share = share_nothing) -> Any:
+    """The `Band` of 4-D booleans, or of floats that are 0 or -inf. For other floats, None."""
+    found = kernel.lower_mask(dense, threads or get_num_threads(), runtime(), share)
+    if found is None:
+        return None
+    start, stop, tiles, bits = (
+        np.frombuffer(data, dtype).reshape(shape[:axes])
+        for (data, shape), dtype, axes in zip(found[:4], "qqqB", (2, 2, 4, 3), strict=True)
+    )
+    if start.shape[1] < (queries := dense.shape[2]):  # one row stood for them all
+        start, stop = start.repeat(queries, 1), stop.repeat(queries, 1)
+        tiles, bits = tiles.repeat(-(-queries // TILE), 2), bits.repeat(min(queries, TILE), 1)
+    return Band(start, stop, tiles, bits, found[4])
+
+
 def from_visible(visible: np.ndarray, queries: int, keys: int) -> Pattern:
     """From 4-D booleans whose last two axes broadcast to (queries, keys), neither of them 0."""
-    band = pack(np.broadcast_to(visible, (*visible.shape[:3], keys)))
-    start, stop, valid, is_exact = _enclose([_outline(band)], band.shape[1], keys)
-    start, stop = (np.broadcast_to(bound, (len(valid), queries)) for bound in (start, stop))
+    return from_bands([lower_band(np.broadcast_to(visible, (*visible.shape[:2], queries, keys)))])
+
+
+def from_bands(bands: Iterable[Band]) -> Pattern:
+    start, stop, tiles, bits, is_exact = join(bands)
     if is_exact:
-        return Pattern(start=start, stop=stop, valid=None if valid.all() else valid)
-    tiles, bits = to_tiles([np.broadcast_to(band, (*band.shape[:2], queries, band.shape[3]))])
+        return Pattern(start=start, stop=stop)
     return Pattern(start=start, stop=stop, tiles=tiles, bits=bits)
 
 
-def from_bands(bands: Iterable[np.ndarray], keys: int) -> Pattern:
-    """As `from_visible`, holding one band at a time."""
-    outlines = []
-
-    def outlined() -> Iterator[np.ndarray]:
-        for band in bands:
-            outlines.append(_outline(band))
-            yield band
-
-    tiles, bits = to_tiles(outlined())
-    start, stop, valid, is_exact = _enclose(outlines, tiles.shape[1], keys)
-    if is_exact:
-        return Pattern(start=start, stop=stop, valid=None if valid.all() else valid)
-    return Pattern(start=start, stop=stop, tiles=tiles, bits=bits)
-
-
-def to_tiles(bands: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def join(bands: Iterable[Band]) -> Band:
+    """Holds the bits of one at a time. The kinds are numbered anew, the same way on every run."""
     kinds: dict[bytes, int] = {}
-    tables, rows = [], 0
-    for band in bands:
-        batch, heads, queries, width = band.shape
-        rows = rows or min(queries, TILE)
-        if queries % rows or width % _TILE_BYTES:
-            band = np.pad(band, ((0, 0), (0, 0), (0, -queries % rows), (0, -width % _TILE_BYTES)))
-        by_tile = band.reshape(
-            batch, heads, -(-queries // rows), rows, -(-width // _TILE_BYTES), -1
-        )
-        tables.append(_number(by_tile.swapaxes(3, 4), kinds))
-    return np.concatenate(tables, axis=2), _stack(kinds, rows)
+    parts, rows = [], 0
+    for start, stop, tiles, bits, is_exact in bands:
+        rows = rows or bits.shape[1]
+        if bits.shape[1] < rows:
+            bits = np.pad(bits, ((0, 0), (0, rows - bits.shape[1]), (0, 0)))
+        is_partial, tiles = tiles > FULL, tiles.copy()
+        tiles[is_partial] = _number(bits[tiles[is_partial]], kinds)
+        parts.append((start, stop, tiles, is_exact))
+    starts, stops, tables, are_exact = zip(*parts, strict=True)
+    start, stop = np.concatenate(starts, axis=1), np.concatenate(stops, axis=1)
+    return Band(start, stop, np.concatenate(tables, axis=2), _stack(kinds, rows), all(are_exact))
 
 
 def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -97,7 +105,9 @@ def unpack(tiles: np.ndarray, bits: np.ndarray, queries: slice, keys: slice) -> 
 
 def _number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
     """The kind of each (rows, bytes) tile. Those not met before join `kinds`."""
-    flat = np.ascontiguousarray(by_tile).reshape(*by_tile.shape[:-2], -1)
+    flat = np.ascontiguousarray(by_tile).reshape(
+        *by_tile.shape[:-2], by_tile.shape[-2] * _TILE_BYTES
+    )
     words = flat.view(np.int64)
     numbers = np.where(words.any(-1), FULL, EMPTY).astype(np.int64)
     is_partial = (numbers == FULL) & (words != -1).any(-1)
@@ -109,38 +119,3 @@ def _stack(kinds: dict[bytes, int], rows: int) -> np.ndarray:
     size = rows * _TILE_BYTES
     joined = bytearray().join([bytes(size), b"\xff" * size, *kinds])
     return np.frombuffer(joined, np.uint8).reshape(-1, rows, _TILE_BYTES)
-
-
-def _outline(band: np.ndarray) -> tuple[Any, ...]:
-    """Over all heads: where each row's set bits begin and end, the keys seen, and the pairs."""
-    rows = np.bitwise_or.reduce(band, axis=1)
-    is_set = rows != 0
-    first = is_set.argmax(axis=-1, keepdims=True)
-    last = rows.shape[-1] - 1 - is_set[..., ::-1].argmax(axis=-1, keepdims=True)
-    first_bits, last_bits = (
-        np.unpackbits(np.take_along_axis(rows, byte, axis=-1), axis=-1, bitorder="little")
-        for byte in (first, last)
-    )
-    start = 8 * first[..., 0] + first_bits.argmax(axis=-1)
-    stop = 8 * last[..., 0] + 8 - last_bits[..., ::-1].argmax(axis=-1)
-    seen, pairs = np.bitwise_or.reduce(rows, axis=1), _count_bits(band)
-    return start, np.where(last_bits.any(axis=-1), stop, 0), seen, pairs
-
-
-def _count_bits(band: np.ndarray) -> Any:
-    if hasattr(np, "bitwise_count"):  # NumPy 2
-        return np.bitwise_count(band).sum(dtype=np.int64)
-    return np.count_nonzero(np.unpackbits(band))
-
-
-def _enclose(outlines: list[tuple[Any, ...]], heads: int, keys: int) -> tuple[Any, ...]:
-    """The start, stop and valid keys around a pattern, and whether they say all of it."""
-    starts, stops, seen, pairs = zip(*outlines, strict=True)
-    start, stop = np.concatenate(starts, axis=1), np.concatenate(stops, axis=1)
-    valid = np.unpackbits(np.bitwise_or.reduce(seen), axis=-1, count=keys, bitorder="little")
-    # They enclose each row, so they equal it when they hold no more keys than it does.
-    valid_before = np.zeros((len(valid), keys + 1), np.int64)
-    np.cumsum(valid, axis=1, out=valid_before[:, 1:])
-    batch = np.arange(len(valid))[:, None]
-    enclosed = (valid_before[batch, stop] - valid_before[batch, start]).sum()
-    return start, stop, valid.view(bool), enclosed * heads == sum(pairs)

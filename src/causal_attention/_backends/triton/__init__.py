@@ -55,9 +55,13 @@ def backward(
 ) -> None:
     with torch.cuda.device_of(q):
         run = (weights if plan.weights_only else launch).backward
-        run(plan, q, source, saved, incoming, gradients)
+        sinks = gradients.sinks
+        shares = None if sinks is None else sinks.new_empty(q.shape[:3])  # one for each query
+        run(plan, q, source, saved, incoming, gradients._replace(sinks=shares))
+        if shares is not None:
+            torch.sum(shares, (0, 2), out=sinks)
         if gradients.bias is not None:
-            bias.differentiate(plan, q, source, incoming, gradients.bias)
+            bias.differentiate(plan, q, source, incoming, gradients.bias.zero_())
 
 
 def _check_capturable(plan: Plan, source: Source) -> None:

@@ -95,8 +95,6 @@ def forward(results: Arrays, given: Arrays, **constants: Any) -> None:
 
 @on_host
 def backward(results: Arrays, given: Arrays, **constants: Any) -> None:
-    if "bias" in results:
-        results["bias"].fill(0)
     saved, incoming = (given["out"], given["stats"]), (given["grad_out"], given["grad_lse"])
     call = _unflatten(given, **constants)
     cpu.backward(*call, saved, incoming, Gradients(**results), get_num_threads())
@@ -157,13 +155,11 @@ def run_backward(
         jax.ShapeDtypeStruct(q.shape, q.dtype),
         _sums(k.shape, q),
         _sums(v.shape, q),
-        None if arrays["sinks"] is None else _sums(q.shape[:3], q),
+        None if arrays["sinks"] is None else _sums(q.shape[1:2], q),
         _sums(arrays["bias"].shape, q) if learns_bias else None,
     )
     more = dict(zip(("out", "stats", "grad_out", "grad_lse"), (*saved, *incoming), strict=True))
     found = _call(backward, weights_only, results._asdict(), operands, **more)
-    if "sinks" in found:
-        found["sinks"] = found["sinks"].sum((0, 2))
     return {name: x.astype(by_name(operands)[name].dtype) for name, x in found.items()}
 
 

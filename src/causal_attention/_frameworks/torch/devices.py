@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _threads
+from ..._arrays import share_tensor
 from ..._backends import cpu
 from ..._call import Gradients, Plan, Source
 from ..._torch_internals import profiled
@@ -47,7 +47,7 @@ def forward(
         triton.forward(plan, q, source, results)
     else:
         kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
-        kernel(plan, q, source, results, _thread_count(), _share)
+        kernel(plan, q, source, results, _thread_count(), share_tensor)
     return results
 
 
@@ -65,8 +65,8 @@ def backward(
         empty_like_q(q, q.shape[3]),
         q.new_empty(source.k.shape, dtype=wide),
         q.new_empty(source.v.shape, dtype=wide),
-        None if options.sinks is None else q.new_empty(q.shape[:3], dtype=wide),
-        q.new_zeros(options.bias.shape, dtype=wide) if learns_bias else None,
+        None if options.sinks is None else q.new_empty(q.shape[1], dtype=wide),
+        q.new_empty(options.bias.shape, dtype=wide) if learns_bias else None,
     )
     if options.dropout:
         plan = _with_plain_seed(plan)
@@ -76,8 +76,8 @@ def backward(
         triton.backward(plan, q, source, saved, incoming, found)
     else:
         kernel = profiled(cpu.backward, "causal_attention::kernel_backward")
-        kernel(plan, q, source, saved, incoming, found, _thread_count(), _share)
-    return found if found.sinks is None else found._replace(sinks=found.sinks.sum((0, 2)))
+        kernel(plan, q, source, saved, incoming, found, _thread_count(), share_tensor)
+    return found
 
 
 def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
@@ -85,7 +85,7 @@ def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
     batch, heads, queries, _ = q.shape
     width, has_one_layout = v.shape[3], heads == 1 or queries == 1
 
-    forward, chosen_or = cpu.prepared(plan, _share), _threads.chosen_or
+    forward, chosen_or = cpu.prepared(plan, share_tensor), _threads.chosen_or
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = (
@@ -98,7 +98,7 @@ def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
 
 
 def transfer(source: Source, k: Tensor, v: Tensor, first_keys: Any, stores: bool) -> None:
-    cpu.transfer(source, k, v, first_keys, stores, _thread_count(), _share)
+    cpu.transfer(source, k, v, first_keys, stores, _thread_count(), share_tensor)
 
 
 def in_own_types(found: Gradients, plan: Plan, source: Source) -> Gradients:
@@ -118,10 +118,6 @@ def uses_triton(q: Tensor) -> bool:
 
 def _thread_count() -> int:
     return _threads.chosen_or(torch.get_num_threads())
-
-
-def _share(tensor: Tensor) -> Any:
-    return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
 def _with_plain_seed(plan: Plan) -> Plan:

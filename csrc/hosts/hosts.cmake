@@ -1,0 +1,33 @@
+# The library's hosts in the Python package. They find it in their own folder.
+
+install(TARGETS causal_attention
+  LIBRARY DESTINATION causal_attention RUNTIME DESTINATION causal_attention
+  ARCHIVE DESTINATION causal_attention)
+install(FILES include/causal_attention.h DESTINATION causal_attention/include)
+
+# One build serves Python 3.11 and later. A free-threaded Python has no stable ABI.
+if(SKBUILD AND NOT SKBUILD_SABI_COMPONENT)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  set(abi WITH_SOABI)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Development.SABIModule)
+  set(abi USE_SABI 3.11)
+endif()
+
+function(add_host target)
+  target_link_libraries(${target} PRIVATE causal_attention Threads::Threads)
+  set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+  install(TARGETS ${target} LIBRARY DESTINATION causal_attention)
+endfunction()
+
+function(add_python_module target)
+  Python_add_library(${target} MODULE ${abi} ${ARGN})
+  if("USE_SABI" IN_LIST abi AND NOT WIN32)
+    set_target_properties(${target} PROPERTIES SUFFIX .abi3.so)
+  endif()
+  add_host(${target})
+endfunction()
+
+add_python_module(_kernel csrc/hosts/python/module.cpp)
+add_python_module(_xla csrc/hosts/xla.cpp)
