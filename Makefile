@@ -6,20 +6,38 @@ PYTHON_SOURCES := $(shell find src -name '*.py')
 KERNEL_SOURCES := $(shell find csrc include -type f)
 CXX_SOURCES := $(filter-out %.cmake,$(KERNEL_SOURCES)) benchmarks/limits.cpp examples/attention.c
 
-.PHONY: run test test-slow test-triton test-sanitize test-clang test-lanes16 test-oldest \
-	wheels test-wheels test-windows build-macos docs lint format bench gpu
+# Tests run on all cores at once, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+INSTALL := $(BIN)/python -m pip install --quiet --editable . -Cbuild-dir=build/editable
+
+.PHONY: run test test-release test-slow test-triton test-sanitize test-clang test-lanes16 \
+	test-emulated test-cmake test-oldest wheels test-wheels test-windows build-macos \
+	docs lint format bench gpu
 
 run: .venv/built
 	@$(BIN)/causal-attention examples/identity.txt
 
-test: .venv/built .venv/group-test
-	$(BIN)/pytest
+test: .venv/built-all .venv/group-test
+	$(PYTEST)
 
-test-slow: .venv/built .venv/group-test
+# All that `make test` leaves out. Most parts keep one core busy, so they go two at a time.
+test-release: .venv/built-all .venv/group-test .venv/group-wheels
+	$(MAKE) wheels
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --keep-going --output-sync test-slow test-wheels \
+		test-oldest test-windows test-emulated test-sanitize test-lanes16 test-triton test-cmake \
+		build-macos
+
+test-slow: .venv/built-all .venv/group-test
 	$(BIN)/pytest -m slow
 
-test-triton: .venv/built .venv/group-test
+test-triton: .venv/built-all .venv/group-test
 	CAUSAL_ATTENTION_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/pytest tests/conformance
+
+test-emulated: .venv/built-all .venv/group-test
+	$(SCRIPT)/test-emulated.sh
+
+test-cmake: .venv/group-test
+	$(SCRIPT)/test-cmake.sh
 
 test-sanitize test-clang test-lanes16: test-%: .venv/group-test
 	$(SCRIPT)/test-kernel-build.sh $*
@@ -58,7 +76,7 @@ format: .venv/group-lint
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 # ONLY="prefill decode" picks some of the suites.
-bench: .venv/built .venv/group-test .venv/group-bench
+bench: .venv/built-all .venv/group-test .venv/group-bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 # Uses the environment at hand, which has the GPU's own PyTorch; docs/gpu.md says how to install.
@@ -71,11 +89,16 @@ gpu:
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	@touch $@
 
+# To answer soon, `make run` compiles only the instruction set that this CPU will use.
 .venv/built: .venv/pip pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
-	@echo "Compiling the kernel, which takes a minute or two."
-	$(BIN)/python -m pip install --quiet --editable .
+	@echo "Compiling the kernel, which takes about a minute."
+	$(INSTALL) -Ccmake.define.CAUSAL_ATTENTION_NATIVE=ON
 	@$(BIN)/python -m compileall -q src
 	@touch $@
+
+.venv/built-all: .venv/pip pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
+	$(INSTALL) -Ccmake.define.CAUSAL_ATTENTION_NATIVE=OFF
+	@touch .venv/built $@
 
 .PRECIOUS: .venv/group-%
 .venv/group-%: .venv/pip pyproject.toml

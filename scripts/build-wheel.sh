@@ -15,7 +15,7 @@ x86_64 | aarch64)
   gcc=$(manylinux_gcc)
   # Old systems lack this libstdc++. The unwinder stays shared: glibc ends threads with it.
   defines=(CMAKE_SYSTEM_NAME=Linux CMAKE_CXX_COMPILER="$gcc/bin/$target-conda-linux-gnu-g++"
-    CMAKE_MODULE_LINKER_FLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections,--strip-debug"
+    CMAKE_{MODULE,SHARED}_LINKER_FLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections,--strip-debug"
     Python_INCLUDE_DIR="$python/include/python3.11")
   ;;
 windows)
@@ -44,7 +44,7 @@ _PYTHON_HOST_PLATFORM=$tag CMAKE_GENERATOR=Ninja python -m build --no-isolation 
   -Cinstall.strip=false "${defines[@]/#/-Ccmake.args=-D}"
 wheel unpack --dest "$work/unpacked" "$work"/*.whl
 if [[ $tag == manylinux* ]]; then
-  patchelf --remove-rpath "$work"/unpacked/*/causal_attention/*.so  # GCC adds its own folder
+  patchelf --set-rpath '$ORIGIN' "$work"/unpacked/*/causal_attention/*.so  # GCC adds its own folder
 fi
 mkdir -p dist && wheel pack --dest-dir dist "$work"/unpacked/*
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the kernel in a form that is never installed, and runs tests/kernel against it.
-#   sanitize   AddressSanitizer and UBSan
+#   sanitize   AddressSanitizer and UBSan, on this CPU's instruction set
 #   clang      every instruction set, with clang; needs Debian's clang
 #   lanes16    AVX-512's vector width and register tile, in portable code
 set -euo pipefail
@@ -9,11 +9,11 @@ variant=$1
 work=$PWD/build/$variant
 libraries=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 run=(env)
-options=(-DPython_INCLUDE_DIR="$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
+options=(-DCAUSAL_ATTENTION_PYTHON=ON -DPython_INCLUDE_DIR="$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 
 case $variant in
 sanitize)
-  options+=(-DCAUSAL_ATTENTION_SANITIZE=ON)
+  options+=(-DCAUSAL_ATTENTION_SANITIZE=ON -DCAUSAL_ATTENTION_NATIVE=ON)
   # Python itself is not instrumented, and frees little at exit.
   run=(env ASAN_OPTIONS=detect_leaks=0
     LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)")

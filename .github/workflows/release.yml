@@ -1,4 +1,5 @@
-# A tag such as v0.2.0 builds and tests a wheel on each system, and drafts a release that holds them.
+# A tag such as v0.2.0 runs every check, builds and tests a wheel on each system, and drafts a release
+# that holds the wheels.
 name: Release
 
 on:
@@ -10,6 +11,14 @@ permissions:
   contents: read
 
 jobs:
+  checks:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install -y libomp-dev qemu-user wine wine64
+      - run: make lint docs test test-release
+
   wheel:
     strategy:
       fail-fast: false
@@ -30,7 +39,7 @@ jobs:
 
   release:
     if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [checks, wheel]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

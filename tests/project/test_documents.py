@@ -16,7 +16,7 @@ from manual import PAGES, ROOT, blocks, each_page, inline_tokens
 from support import has
 
 # `console` blocks are played by tests/cli/test_command_docs.py, and the others here.
-KINDS = ("python", "py", "sh", "console")
+KINDS = ("python", "py", "sh", "console", "c", "cmake")
 NEWER = {"activate()": ("torch", "2.9"), "nnx.MultiHeadAttention": ("flax", "0.12")}
 TARGETS_OUTSIDE_CI = {"bench", "format", "gpu"}
 
@@ -47,16 +47,29 @@ def test_python_blocks_run_and_print_what_follows_them(page, capsys, tmp_path, m
 
 @pytest.mark.slow
 @each_page("py")
+@pytest.mark.filterwarnings("error")
 def test_blocks_that_download_a_model(page, capsys):
     """They are marked `py`, which keeps them out of the quick tests."""
     for block in blocks(page, "py"):
         namespace = {}
-        try:
-            execute(block, page, namespace)
-        except OSError as error:
-            pytest.skip(f"cannot download the model: {error}")
+        execute(block, page, namespace)
         assert namespace["model"].config._attn_implementation == "causal_attention"
         assert capsys.readouterr().out.strip()
+
+
+@each_page("c")
+def test_c_blocks_are_from_the_examples(page):
+    """tests/project/test_c_programs.py runs those."""
+    examples = " ".join(" ".join(x.read_text().split()) for x in ROOT.glob("examples/*.c"))
+    for block in blocks(page, "c"):
+        assert " ".join(block.code.split()) in examples
+
+
+@each_page("cmake")
+def test_cmake_blocks_are_from_the_examples(page):
+    """`make test-cmake` builds those."""
+    for block in blocks(page, "cmake"):
+        assert block.code in (ROOT / "examples/CMakeLists.txt").read_text()
 
 
 def make_targets(arguments):
@@ -64,10 +77,10 @@ def make_targets(arguments):
 
 
 def check_make(arguments):
-    """Not run here: CI runs the same target."""
-    script = (ROOT / ".ci/run").read_text().replace("\\\n", "")
-    in_ci = re.findall(r"^(?:\w+=\S+ )?make (.*)", script, re.MULTILINE)
-    assert make_targets(arguments) <= make_targets(" ".join(in_ci).split()) | TARGETS_OUTSIDE_CI
+    """Not run here: CI or the release's checks run the same target."""
+    release = (ROOT / "Makefile").read_text().partition("\ntest-release:")[2].partition("\n\n")[0]
+    checked = {"test-release", *re.findall(r"[\w-]+", (ROOT / ".ci/run").read_text() + release)}
+    assert make_targets(arguments) <= checked | TARGETS_OUTSIDE_CI
 
 
 def check_pip(arguments):
@@ -85,7 +98,12 @@ def check_torchrun(arguments):
     assert " ".join(options) in (ROOT / "tests/ring/test_ring_example.py").read_text()
 
 
-CHECKED = {"make": check_make, "pip": check_pip, "torchrun": check_torchrun}
+def check_cmake(arguments):
+    """Not run here: `make test-cmake` runs the same line."""
+    assert shlex.join(["cmake", *arguments]) in (ROOT / "scripts/test-cmake.sh").read_text()
+
+
+CHECKED = {"make": check_make, "cmake": check_cmake, "pip": check_pip, "torchrun": check_torchrun}
 EXECUTED = {
     "causal-attention": shutil.which("causal-attention", path=sysconfig.get_path("scripts")),
     "python": sys.executable,
