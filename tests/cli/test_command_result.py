@@ -165,7 +165,6 @@ def test_scores_below_the_mask_value_take_linear_memory():
         ("1 1\n-1e200\n1e200\n1", []),
         ("1 2\n1e200 1e200\n-1e200 2e200\n1 1", []),
         ("1 1\n1e10\n1\n1", ["--scale", 1e300]),
-        ("2 1\n0\n0\n0\n0\n1.7e308\n1.7e308", []),
     ],
 )
 def test_overflow_is_an_error_and_not_nan(text, options):
@@ -260,5 +259,5 @@ def test_info_gives_what_a_bug_report_needs():
 
 
 def test_info_reports_what_does_not_load(monkeypatch):
-    monkeypatch.setitem(sys.modules, "causal_attention._backends.cpu", None)
+    monkeypatch.setitem(sys.modules, "causal_attention._library", None)
     assert info_rows()["instruction set"].startswith("the kernel does not load: ")

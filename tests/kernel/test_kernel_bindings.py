@@ -43,6 +43,7 @@ def call(pass_name, **changes):
 
 BLOCKS = Blocks(zeros(1, 1, 1, 32 * 10, dtype=np.uint8), "int8", 8)
 SPELLED_OUT = dict.fromkeys(("start", "stop", "position"), zeros(1, 4, dtype=np.int64))
+REFUSAL = "expected|kernel|read-only|missing|place|rise|needs|no such|laid out|has no|takes no"
 INPUTS = [
     {"q": zeros(2, 4, 8)},
     {"q": zeros(1, 2, 4, 8, dtype=np.int32)},
@@ -101,10 +102,7 @@ BACKWARD = [
 def test_an_array_that_does_not_match_the_call_is_refused(pass_name, mistakes):
     call(pass_name)
     for changes in mistakes:
-        with pytest.raises(
-            (TypeError, ValueError),
-            match=r"expected|kernel|read-only|missing|place|rise|needs|no such|laid out|has no|splits|takes no",
-        ):
+        with pytest.raises((TypeError, ValueError), match=REFUSAL):
             call(pass_name, **changes)
 
 

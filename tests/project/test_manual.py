@@ -44,7 +44,7 @@ def test_the_files_that_a_page_names_exist(page):
 def test_the_readme_and_the_site_list_every_page():
     nav = str(tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"])
     pages = {page.relative_to(ROOT).as_posix() for page in PAGES}
-    assert set(re.findall(r"[\w/]+\.md", nav)) == pages
+    assert set(re.findall(r"[\w/-]+\.md", nav)) == pages
     assert pages - {url.path for url in links(ROOT / "README.md")} == {"README.md"}
 
 
