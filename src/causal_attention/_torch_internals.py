@@ -107,7 +107,7 @@ is_batched = _asking("torch._C._functorch:is_legacy_batchedtensor", True)
 _MODES = _private("torch._C:_TorchDispatchModeKey")
 _dispatch_mode = _needed("torch._C:_get_dispatch_mode", "calls under a dispatch mode")
 _excludes = _needed("torch._C:_dispatch_tls_is_dispatch_key_excluded", "forward-mode derivatives")
-assert_in_graph = _needed("torch:_assert_async", "compiled calls on jagged tensors with gaps")
+assert_in_graph = _needed("torch:_assert_async", "checks inside a compiled graph")
 tree_map_only = _needed("torch.utils._pytree:tree_map_only", "tensors that are built on first use")
 
 _FOR_ACTIVATE = (

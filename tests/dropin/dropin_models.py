@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from causal_attention._backends import cpu
 from causal_attention.transformers import register
+from causal_attention.transformers._masks import Request
 
 OURS = "causal_attention"
 VOCABULARY = 64
@@ -91,6 +92,22 @@ def tokens(batch, length, seed=0):
     )
 
 
+def positions_of(*rows):
+    """For the lengths of each row's documents."""
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+
+
+def edges_of(lengths):
+    edges = torch.tensor([0, *lengths]).cumsum(0).int()
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges}
+
+
+def apart(model, ids, *rows):
+    """The model's first output, from a call of its own for each document."""
+    documents = [x[None].split(lengths, 1) for x, lengths in zip(ids, rows, strict=True)]
+    return torch.cat([torch.cat([model(x)[0] for x in row], 1) for row in documents])
+
+
 @contextlib.contextmanager
 def kernel_calls():
     """Yields the list of the plans that reach the CPU kernel."""
@@ -111,6 +128,10 @@ def runs_without_dense_masks():
         yield
     assert len(plans) >= LAYERS
     assert all(plan.options.bias is None and plan.bounds().tiles is None for plan in plans)
+
+
+def make_mask(*sizes, **keywords):
+    return Request(*sizes, **keywords).make()
 
 
 def their_mask(maker, batch, queries, keys, q_offset=0, **keywords):

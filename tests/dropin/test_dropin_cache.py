@@ -187,11 +187,8 @@ def test_what_it_cannot_serve_is_refused_by_name(tmp_path):
 def test_a_real_model_generates_the_tokens_of_sdpa_alone_and_in_a_batch():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     register()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompts = tokenizer(["The three primary colours are", "Once upon a time, " * 12]).input_ids
     settings = GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
 

@@ -6,14 +6,17 @@ from dropin_models import (
     CACHE,
     DECODERS,
     LAYERS,
+    apart,
     assert_close,
     decoder_twins,
+    edges_of,
     gradients,
     kernel_calls,
+    positions_of,
     runs_without_dense_masks,
     tokens,
 )
-from support import has, skip_before
+from support import skip_before
 from transformers import DynamicCache, StaticCache
 
 pytestmark = [
@@ -100,37 +103,27 @@ def test_chunked_prefill(family, static, kind):
 
 
 def test_packed_training(family):
+    ours, eager = decoder_twins(family)
     ids = tokens(1, sum(DOCUMENTS))
-    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
-
-    def step(model):
-        result = model(ids, position_ids=positions, labels=ids, use_cache=False)
-        return result.logits, gradients(model, result.loss)
-
-    assert_close(*run_both(family, step))
+    with runs_without_dense_masks():
+        packed = ours(ids, position_ids=positions_of(DOCUMENTS)).logits
+    alone = apart(eager, ids, DOCUMENTS)
+    assert_close(gradients(ours, packed.square().mean()), gradients(eager, alone.square().mean()))
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_cu_seq_lens_keep_documents_apart(family, use_cache):
-    if family == "gpt2" and use_cache:
-        skip_before("transformers", "5.3")  # the model drops the keywords
+@pytest.mark.parametrize("marks", ["position_ids", "and attention_mask", "and cu_seq_lens"])
+@torch.no_grad()
+def test_each_packed_document_is_as_if_alone(family, marks, use_cache):
     ours, eager = decoder_twins(family)
     ids = tokens(1, sum(DOCUMENTS))
-    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
-    edges = torch.tensor([0, *DOCUMENTS]).cumsum(0).int()
+    more = {
+        "and attention_mask": {"attention_mask": torch.ones_like(ids)},
+        "and cu_seq_lens": edges_of(DOCUMENTS),
+    }.get(marks, {})
     with runs_without_dense_masks():
-        packed = ours(
-            ids,
-            position_ids=positions,
-            cu_seq_lens_q=edges,
-            cu_seq_lens_k=edges,
-            use_cache=use_cache,
-        )
-    apart = [eager(document).logits for document in ids.split(DOCUMENTS, 1)]
-    if family == "llama4_text" and not use_cache and not has("transformers", "5.23"):
-        # The model's own mask counts chunks from the start of the row.
-        apart = [eager(ids, position_ids=positions, use_cache=False).logits]
-    assert_close(packed.logits, torch.cat(apart, 1))
+        packed = ours(ids, position_ids=positions_of(DOCUMENTS), use_cache=use_cache, **more)
+    assert_close(packed.logits, apart(eager, ids, DOCUMENTS))
 
 
 def test_output_attentions(family):

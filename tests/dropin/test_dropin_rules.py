@@ -1,23 +1,32 @@
-"""transformers' mask functions: known ones give exact bounds, and all others a dense mask."""
+"""Mask rules give exact bounds where they can be solved, and otherwise a dense mask, loudly."""
 
-import importlib
-import importlib.util
 import inspect
+import operator
 import re
+import warnings
 
 import pytest
 import torch
-from dropin_models import assert_close, decoder_twins, kernel_calls, their_mask, tokens
+from dropin_models import (
+    assert_close,
+    decoder_twins,
+    kernel_calls,
+    make_mask,
+    runs_without_dense_masks,
+    their_mask,
+    tokens,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import has
+from support import needs
 from transformers import masking_utils as rules
 
 from causal_attention._masks import lower
-from causal_attention.transformers import _known, _rules
 from causal_attention.transformers._layer import attention_forward
-from causal_attention.transformers._masks import make_mask, mask_for_model
+from causal_attention.transformers._masks import mask_for_model
 
+DENSE = "builds this model's mask in full"
+ORDER = torch.tensor([0, 1, 1, 1, 2, 2])
 IDS = torch.tensor([[0, 0, 0, 1, 1, 1]])
 
 
@@ -90,6 +99,10 @@ def remapped(positions):
 
 
 OTHER_RULES = {
+    "scattered documents, and a table that differs within one": lambda: rules.and_masks(
+        rules.packed_sequence_mask_function(IDS.roll(1)),
+        lambda batch, head, query, key: (key > query) & (ORDER[key] > ORDER[query]),
+    ),
     "the user's": lambda: lambda batch, head, query, key: (query - key) % 2 == 0,
     "joined with the user's": lambda: rules.or_masks(
         rules.causal_mask_function, lambda batch, head, query, key: key == 4
@@ -107,38 +120,85 @@ OTHER_RULES = {
 
 
 @pytest.mark.parametrize("name", OTHER_RULES)
-def test_other_rules_are_evaluated_densely(name):
-    assert_attends_by(OTHER_RULES[name]())
+def test_other_rules_are_evaluated_densely_and_say_so(name):
+    with pytest.warns(UserWarning, match=DENSE):
+        assert_attends_by(OTHER_RULES[name]())
 
 
-def test_every_function_of_this_release_is_known():
-    """If one is not, read it, make `_rules.py` agree, and list its digest in `_known.py`."""
-    for name, variables in _known._KNOWN.values():
-        if not hasattr(rules, name) or (name.startswith("find") and not has("transformers", "5.0")):
-            continue
-        code = getattr(rules, name).__code__
-        code = next(filter(inspect.iscode, code.co_consts[::-1])) if variables else code
-        assert _known._KNOWN.get(_known.digest(code), [None])[0] == name, _known.digest(code)
+@needs("torch", "2.13")
+def test_a_whole_graph_evaluates_other_rules_densely_and_says_so():
+    rule, q = OTHER_RULES["joined with the user's"](), torch.randn(1, 1, 6, 4)
+
+    def attend():
+        return attention_forward(None, q, q, q, make_mask(1, 6, 6, mask_function=rule))[0]
+
+    with pytest.warns(UserWarning, match=DENSE):
+        compiled = torch.compile(attend, fullgraph=True, backend="eager")()
+    with pytest.warns(UserWarning, match=DENSE):
+        assert_close(compiled, attend())
+
+
+TABLE = torch.tensor([[0, 0, 1, 1, 1, 4, 4, 5], [3, 1, 1, 3, -1, 0, 1, 2]])
+_FIRST_TERMS = st.sampled_from(
+    [
+        lambda b, i, j: i,
+        lambda b, i, j: j,
+        lambda b, i, j: j - i,
+        lambda b, i, j: TABLE[b, i],
+        lambda b, i, j: TABLE[b, j],
+        lambda b, i, j: TABLE[0][j],
+    ]
+)
+_STEPS = [operator.add, operator.mul, operator.floordiv, operator.mod, lambda x, n: abs(x - n)]
+
+
+@st.composite
+def terms(draw):
+    first = draw(_FIRST_TERMS)
+    step, number = draw(st.sampled_from([None, *_STEPS])), draw(st.sampled_from([-2, -1, 1, 2, 3]))
+    return first if step is None else lambda *indices: step(first(*indices), number)
+
+
+def combined(operators, left, right):
+    return st.builds(
+        lambda f, x, y: lambda *indices: f(x(*indices), y(*indices)),
+        st.sampled_from(operators), left, right,
+    )  # fmt: skip
+
+
+_COMPARISONS = [operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt]
+_LOGIC = [operator.and_, operator.or_, lambda x, y: ~(x & y), lambda x, y: x & ~y]
+_RULES = st.recursive(
+    combined(_COMPARISONS, terms(), terms()), lambda x: combined(_LOGIC, x, x), max_leaves=3
+)
+
+
+@settings(max_examples=400)
+@given(_RULES, st.integers(0, 3), st.integers(0, 2))
+def test_any_rule_keeps_its_meaning(sees, q_offset, kv_offset):
+    queries, keys = torch.arange(q_offset, 8), torch.arange(kv_offset, 8)
+    expected = sees(torch.arange(2)[:, None, None], queries[:, None], keys)
+    with warnings.catch_warnings(action="ignore"):
+        mask = make_mask(
+            2, len(queries), len(keys), q_offset, kv_offset, lambda b, h, i, j: sees(b, i, j)
+        )
+    assert torch.equal(mask.visible()[:, 0], expected.expand(2, len(queries), len(keys)))
 
 
 @pytest.fixture
-def change(monkeypatch, tmp_path):
-    """Edits one function of transformers, as a later release might, and imports us anew."""
+def change(monkeypatch):
+    """Edits one function of transformers, as a later release might."""
 
     def edit(name, *replacements):
         source = inspect.getsource(factory(name))
         for old, new in replacements:
             source, count = re.subn(old, new, source)
             assert count, old
-        (path := tmp_path / "edited.py").write_text(source)
         scope = dict(vars(rules))
-        exec(compile(source, path, "exec"), scope)
+        exec(source, scope)
         monkeypatch.setattr(rules, name, scope[name])
-        importlib.reload(_rules)
 
-    yield edit
-    monkeypatch.undo()
-    importlib.reload(_rules)
+    return edit
 
 
 WINDOW = "sliding_window_overlay"
@@ -169,6 +229,7 @@ CHANGES = {
 }  # fmt: skip
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{DENSE}")
 @pytest.mark.parametrize("name", CHANGES)
 @torch.no_grad()
 def test_a_changed_function_gives_the_numbers_of_eager_attention(name, change):
@@ -183,17 +244,32 @@ def test_a_changed_function_gives_the_numbers_of_eager_attention(name, change):
     assert plans
 
 
-def test_a_function_with_new_comments_and_layout_keeps_its_bounds(change, monkeypatch):
-    change(WINDOW, ("return (kv_idx > .*)", r"return (  # no change\n\1)"))
-    monkeypatch.delattr(rules, "sdpa_mask")
-    rule = rules.sliding_window_causal_mask_function(2)
-    assert make_mask(1, 6, 6, mask_function=rule).visible().sum() == 11
+REWORDINGS = {
+    "mirrored": ("llama", "causal_mask_function", ("kv_idx <= q_idx", "q_idx >= kv_idx")),
+    "negated": ("llama", "causal_mask_function", ("kv_idx <= q_idx", "~(kv_idx > q_idx)")),
+    "by a function": (
+        "mistral", "causal_mask_function", ("kv_idx <= q_idx", "torch.lt(kv_idx, q_idx + 1)"),
+    ),
+    "as a distance": ("mistral", WINDOW, ("kv_idx > q_idx - ", "q_idx - kv_idx < ")),
+    "renamed": ("llama4_text", "chunked_overlay", ("chunk_size", "size"), ("inner_mask", "rule")),
+    "in place": ("mistral", "and_masks", ("result = result &", "result &=")),
+}  # fmt: skip
 
 
-def test_a_function_without_source_is_evaluated_densely():
-    scope = {}
-    exec("def overlay(sliding_window): return lambda b, h, i, j: j >= i - sliding_window", scope)
-    assert_attends_by(rules.and_masks(scope["overlay"](2), rules.causal_mask_function))
+@pytest.mark.parametrize("name", REWORDINGS)
+@torch.no_grad()
+def test_a_reworded_function_keeps_its_bounds(name, change):
+    family, *edit = REWORDINGS[name]
+    ours, eager = decoder_twins(family)
+    expected = eager(tokens(2, 20)).logits
+    change(*edit)
+    with runs_without_dense_masks():
+        assert_close(ours(tokens(2, 20)).logits, expected)
+
+
+def test_a_reworded_causal_rule_needs_no_array_at_any_length():
+    mask = make_mask(1, 2**30, 2**30, mask_function=lambda b, h, i, j: i >= j)
+    assert repr(mask.mask) == repr(make_mask(1, 2**30, 2**30).mask)
 
 
 def test_a_new_keyword_for_masks_reaches_eager_attentions(monkeypatch):
@@ -203,7 +279,8 @@ def test_a_new_keyword_for_masks_reaches_eager_attentions(monkeypatch):
             3, hidden_key, -torch.inf
         )
     )  # fmt: skip
-    mask = their_mask(mask_for_model, 1, 4, 4, hidden_key=torch.tensor([1]))
+    with pytest.warns(UserWarning, match=f"{DENSE}.* unknown keyword hidden_key"):
+        mask = their_mask(mask_for_model, 1, 4, 4, hidden_key=torch.tensor([1]))
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     visible = torch.ones(4, 4, dtype=torch.bool).tril() & (torch.arange(4) != 1)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)

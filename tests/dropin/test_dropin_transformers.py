@@ -15,6 +15,7 @@ from dropin_models import (
     decoder_twins,
     gradients,
     kernel_calls,
+    make_mask,
     runs_without_dense_masks,
     their_mask,
     tiny_config,
@@ -24,10 +25,10 @@ from dropin_models import (
 from support import has, needs, skip_before
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import masking_utils as rules
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from causal_attention.transformers import register
+from causal_attention.transformers import Cache, register
 from causal_attention.transformers._layer import attention_forward
-from causal_attention.transformers._masks import make_mask
 
 SEQ2SEQ = {
     "bart": {
@@ -190,6 +191,15 @@ def test_with_no_mask_the_keywords_then_the_module_decide(attribute, keywords, s
     assert_close(out, expected_layer(q, k, v, sees(torch.arange(6) - torch.arange(2, 6)[:, None])))
 
 
+def test_a_layer_with_neither_a_mask_nor_is_causal_is_causal_as_in_sdpa():
+    module = torch.nn.Module()
+    for inputs in (layer_inputs(6, 6), layer_inputs(1, 6)):
+        expected, _ = sdpa_attention_forward(module, *inputs, None)
+        assert_close(attention_forward(module, *inputs, None)[0], expected)
+    with pytest.raises(ValueError, match="4 queries for 6 keys, and neither a mask nor is_causal"):
+        attention_forward(module, *layer_inputs(4, 6), None)
+
+
 def test_cu_seq_lens_with_no_mask_align_each_sequence():
     q, k, v = layer_inputs(3, 6)
     edges = {"cu_seq_lens_q": torch.tensor([0, 2, 3]), "cu_seq_lens_k": torch.tensor([0, 3, 6])}
@@ -213,21 +223,22 @@ def test_cu_seq_lens_that_do_not_fit_are_refused(for_q, for_k, message):
         attention_forward(None, *layer_inputs(3, 6), mask, cu_seq_lens_q=for_q, cu_seq_lens_k=for_k)
 
 
-@pytest.mark.parametrize("name", ["indices", "block_indices", "sinks", "head_mask"])
-def test_keywords_that_change_the_maths_are_refused_by_name(name):
+@pytest.mark.parametrize("name", ["indices", "sinks", "head_mask", "window_size", "never_seen"])
+def test_a_keyword_that_is_not_known_to_be_harmless_is_refused_by_name(name):
+    model = decoder_twins("llama")[0]
     with pytest.raises(ValueError, match=f"passes {name},"):
-        decoder_twins("llama")[0](tokens(1, 4), **{name: torch.zeros(1)})
+        model(tokens(1, 4), **{name: torch.zeros(1)})
+    assert_close(model(tokens(1, 4), **{name: None}).logits, model(tokens(1, 4)).logits)
 
 
-def test_an_unknown_keyword_warns_unless_the_model_would_use_it(monkeypatch):
+def test_a_processors_output_is_harmless_unless_eager_attention_reads_it(monkeypatch):
     model = decoder_twins("qwen2")[0]
-    with pytest.warns(UserWarning, match="unknown keyword temperature"):
-        model(tokens(1, 4), temperature=2.0)
+    assert_close(model(tokens(1, 4), image_sizes=[2]).logits, model(tokens(1, 4)).logits)
     monkeypatch.setattr(
-        "transformers.models.qwen2.modeling_qwen2.eager_attention_forward", lambda temperature: None
+        "transformers.models.qwen2.modeling_qwen2.eager_attention_forward", lambda image_sizes: None
     )
-    with pytest.raises(ValueError, match="passes temperature,"):
-        model(tokens(1, 4), temperature=2.0)
+    with pytest.raises(ValueError, match="passes image_sizes,"):
+        model(tokens(1, 4), image_sizes=[2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -286,17 +297,17 @@ def test_checkpointing_replays_dropout():
 
 
 @pytest.mark.parametrize(
-    ("family", "padded", "whole", "dense"),
-    [("llama", True, True, False), ("mistral", False, False, False), ("gemma2", False, True, True)],
+    ("family", "padded", "whole"),
+    [("llama", True, True), ("mistral", False, False), ("gemma2", False, True)],
 )
 @torch.no_grad()
-def test_a_model_compiles(family, padded, whole, dense):
+def test_a_model_compiles(family, padded, whole):
     ours, eager = decoder_twins(family)
     inputs = padded_source() if padded else {"input_ids": tokens(2, 11)}
+    is_dense = family == "gemma2" and not (has("torch", "2.13") and has("transformers", "5.23"))
     torch.compiler.reset()
-    with kernel_calls() as plans:
+    with pytest.warns(match="mask in full") if is_dense else runs_without_dense_masks():
         actual = torch.compile(ours, fullgraph=whole, backend="eager")(**inputs, use_cache=False)
-    assert ["from_dense" in repr(plan.options.mask) for plan in plans] == [dense] * LAYERS
     assert_close(actual.logits, eager(**inputs, use_cache=False).logits)
 
 
@@ -317,13 +328,10 @@ def test_static_decoding_compiles_once():
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_generate_the_same_tokens_as_eager(name):
     register()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = AutoModelForCausalLM.from_pretrained(
-            name, attn_implementation=OURS, dtype=torch.float32
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation=OURS, dtype=torch.float32
+    )
     tokenizer.pad_token = tokenizer.eos_token
     prompts = ["The three primary colours are", "Once upon a time, in a town by the sea, there was"]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
@@ -368,18 +376,21 @@ def test_gemma4_prefills_images_without_a_dense_mask(cache):
     assert_close(actual, eager.generate(ids, **inputs).logits)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
-def test_packed_documents_that_would_mix_get_one_warning(family, recwarn):
-    skip_before("transformers", "5.3" if family == "gpt2" else "4.57")  # it dropped keywords
-    model, _ = twins(tiny_config(family))
-    documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 10, 11]}]
-    collate = transformers.DataCollatorWithFlattening
-    model(**collate()(documents), use_cache=False)
-    model(**collate(return_flash_attn_kwargs=True)(documents))
-    valid = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
-    for filler in (0, 1):
-        positions = (valid.cumsum(1) - 1).masked_fill(valid == 0, filler)
-        model(tokens(2, 5), attention_mask=valid, position_ids=positions)
-    assert not recwarn.list
-    model(**collate()(documents))
-    assert ["from one document to the next" in str(x.message) for x in recwarn] == [True]
+@pytest.mark.filterwarnings("error:.*causal_attention")
+@pytest.mark.parametrize("cache", ["dynamic", "static", "ours"])
+@needs("transformers", "5.27")
+def test_gemma4_shares_keys_without_a_dense_mask(cache):
+    """Its last layers attend only from the tokens whose logits are kept."""
+    config = tiny_config(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, sliding_window=5,
+        layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=64,
+        hidden_size_per_layer_input=8, intermediate_size=16, head_dim=8, num_key_value_heads=2,
+    )  # fmt: skip
+    ours, eager = twins(config)
+    inputs = {"attention_mask": (torch.arange(14) >= torch.tensor([[0], [3]])).long()}
+    inputs |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    choice = {"cache": Cache(ours.config)} if cache == "ours" else {"cache_implementation": cache}
+    with kernel_calls() as plans, runs_without_dense_masks():
+        actual = ours.generate(tokens(2, 14), **inputs, **choice).logits
+    assert [plan.queries for plan in plans[:4]] == [14, 14, 1, 1]
+    assert_close(actual, eager.generate(tokens(2, 14), **inputs).logits)

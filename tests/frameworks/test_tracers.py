@@ -12,7 +12,7 @@ import causal_attention as ca
 from causal_attention import compat
 from causal_attention.distributed import ring_attention
 from causal_attention.transformers._layer import attention_forward
-from causal_attention.transformers._masks import make_mask
+from causal_attention.transformers._masks import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 
@@ -108,7 +108,7 @@ ENTRY_POINTS = {
         alibi_slopes=k[:, :, 0, 0],
     ),
     "transformers": lambda q, k, v, valid, *_: layer(
-        q, k, v, make_mask(2, TOKENS, TOKENS, attention_mask=valid)
+        q, k, v, Request(2, TOKENS, TOKENS, attention_mask=valid).make()
     )[0],
     "transformers, packed": lambda q, k, v, valid, documents, n: layer(
         q[:1], k[:1], v[:1], None, cu_seq_lens_q=edges(n), cu_seq_lens_k=edges(n)

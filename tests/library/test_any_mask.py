@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import and_masks, create_mask
 
 from causal_attention import Mask, attention, bidirectional, causal
 from causal_attention._arrays import framework_name
-from causal_attention._masks import fingerprint, lower, part_of, sees
+from causal_attention._masks import fingerprint, lower, part_of
 
 QUERIES, KEYS = 140, 270
 PLACES = torch.stack([torch.arange(KEYS) // 16, torch.arange(KEYS) % 16], 1)
@@ -57,9 +57,6 @@ def test_and_shows_what_all_show(masks):
     joined = masks[0] & (masks[1] & masks[-1])
     expected = np.logical_and.reduce([by_head(mask) for mask in masks])
     np.testing.assert_array_equal(by_head(pickle.loads(pickle.dumps(joined))), expected)
-    bounds, key = lower(joined, QUERIES, KEYS), np.arange(KEYS)
-    seen = sees(bounds, QUERIES, key % 2, key // 2, key)
-    np.testing.assert_array_equal(seen, expected.any(1)[key % 2, key // 2, key])
 
 
 def test_a_part_for_the_ring_counts_from_its_own_corner():

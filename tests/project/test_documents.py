@@ -17,7 +17,11 @@ from support import has
 
 # `console` blocks are played by tests/cli/test_command_docs.py, and the others here.
 KINDS = ("python", "py", "sh", "console", "c", "cmake")
-NEWER = {"activate()": ("torch", "2.9"), "nnx.MultiHeadAttention": ("flax", "0.12")}
+NEWER = {
+    "activate()": ("torch", "2.9"),
+    "nnx.MultiHeadAttention": ("flax", "0.12"),
+    "cache=cache)": ("transformers", "5.24"),
+}
 TARGETS_OUTSIDE_CI = {"bench", "format", "gpu"}
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .bounds import Bounds, as_arrays, tiles_within
+from .bounds import Bounds, tiles_within
 from .mask import Mask, build_mask, lower, with_values
 from .pattern import Pattern
-from .tiles import TILE
 
 
 def with_padding(mask: Mask, valid: Any) -> Mask:
@@ -68,19 +67,13 @@ def placed_last(mask: Mask, counts: np.ndarray, lengths: np.ndarray, shape: Any 
     return placed(mask, positions.reshape(shape), 0, lengths.repeat(counts).reshape(shape))
 
 
-def within_sequences(
-    mask: Mask, query_edges: Any, key_edges: Any, aligned: bool, chunk: int = 0
-) -> Mask:
+def within_sequences(mask: Mask, query_edges: Any, key_edges: Any, aligned: bool) -> Mask:
     """Keeps each query to its own packed sequence.
 
     `aligned` moves a banded mask so that the last query of each sequence stands on its last key.
-    `chunk` says that `mask` is the bounds of causal blocks, which then restart in each sequence.
     """
-    pattern = mask._pattern
-    if chunk:
-        pattern = pattern._replace(chunk=chunk, start=0, positions=pattern.stop - 1)
     return build_mask(
-        pattern._replace(query_edges=query_edges, key_edges=key_edges, aligned=int(aligned))
+        mask._pattern._replace(query_edges=query_edges, key_edges=key_edges, aligned=int(aligned))
     )
 
 
@@ -106,20 +99,6 @@ def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:
         tiles, bits = tiles_within(bounds, queries, keys)
         pattern = pattern._replace(tiles=tiles, bits=bits)
     return Mask(pattern)
-
-
-def sees(bounds: Bounds, queries: int, row: Any, query: Any, key: Any) -> np.ndarray:
-    """Whether each of some queries sees its key in any head, from indices that broadcast."""
-    start, stop, _, kept, expiry, tiles, bits = as_arrays(bounds, queries)
-    start, stop = (bound[row % len(bound), query] for bound in (start, stop))
-    visible = ((start <= key) | (key < kept)) & (key < stop)
-    if tiles is not None:
-        kinds = tiles[row % len(tiles), :, query // TILE, key // TILE]
-        byte = bits[kinds, (query % TILE)[..., None], (key % TILE // 8)[..., None]]
-        visible = visible & (byte >> (key % 8)[..., None] & 1).any(-1)
-    return np.asarray(
-        visible if expiry is None else visible & (query < expiry[row % len(expiry), key])
-    )
 
 
 def fingerprint(mask: Mask) -> str:

@@ -15,13 +15,15 @@ def register() -> None:
     _check_floors()
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from ._calls import NAME, watch_our_models
     from ._layer import attention_forward
     from ._masks import mask_for_model
     from ._serving import allow_continuous_batching
 
-    AttentionInterface.register("causal_attention", attention_forward)
+    AttentionInterface.register(NAME, attention_forward)
     # Without a mask function, transformers drops padding and packing and says nothing.
-    AttentionMaskInterface.register("causal_attention", mask_for_model)
+    AttentionMaskInterface.register(NAME, mask_for_model)
+    watch_our_models()
     allow_continuous_batching()
 
 

@@ -15,6 +15,7 @@ from .._shapes import check_arrays
 from .._torch_internals import is_recording, outside_graph
 from .._versions import at_least, require
 from ._cached import CachedPair, detached
+from ._documents import STARTS
 
 _KIND = "causal_attention.transformers.Cache"
 _CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
@@ -138,7 +139,7 @@ def _update_outside_graph(layer: Layer, key_states: Tensor, value_states: Tensor
 
 
 class Cache(transformers.Cache):
-    """For `model.generate(..., past_key_values=Cache(model.config))`.
+    """For `model.generate(..., cache=Cache(model.config))`.
 
     It appends in place, and the kernel reads it where it lies. The model must run with
     `attn_implementation="causal_attention"`.
@@ -208,6 +209,12 @@ class Cache(transformers.Cache):
 
     def save(self, path: Any) -> None:
         """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
+        starts = getattr(self, STARTS, None)
+        if starts is not None and starts[:, : self.get_seq_length()].any():
+            raise ValueError(
+                "the cache holds packed documents, whose boundaries a file cannot keep; "
+                "expected one document in each row. Pickle it instead"
+            )
         for index, layer in enumerate(self.layers):
             if not isinstance(layer, Layer) and type(layer) is not _DUMMY:
                 raise ValueError(

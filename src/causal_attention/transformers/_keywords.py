@@ -3,15 +3,11 @@
 import functools
 import inspect
 import sys
-import warnings
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._masks import sees
-from .._plan import Plan
 from .._torch_internals import is_watched
 from .._versions import require
 
@@ -22,12 +18,15 @@ HARMLESS = frozenset(
         "deterministic",
         "encoder_attention_mask",
         "encoder_hidden_states",
+        "grid_thw",
         "labels",
+        "length",
         "logits_to_keep",
         "max_length_k",
         "max_length_q",
         "mm_token_type_ids",
         "num_items_in_batch",
+        "offset_mapping",
         "output_hidden_states",
         "output_router_logits",
         "position_embeddings",
@@ -35,30 +34,30 @@ HARMLESS = frozenset(
         "return_dict",
         "seq_idx",
         "shift_labels",
+        "special_tokens_mask",
         "token_type_ids",
         "use_cache",
     }
 )
 
-# Key selection, sinks per token, weights per head, and caches that attention itself must read.
-_CHANGE_THE_MATHS = frozenset(
-    {"indices", "block_indices", "sinks", "head_mask", "alibi", "block_table", "read_index"}
-)
+# So do the outputs of processors that a model has not taken for itself.
+_HARMLESS_PREFIXES = ("image_", "input_", "pixel_", "video_")
 
 
 def check_unimplemented(module: Any, keywords: dict[str, Any]) -> None:
-    """Refuses what would change the result, and names whatever else it does not know."""
+    """Any keyword may change the result, so all are refused that are not known to be harmless."""
     for name, value in keywords.items():
         if value is None or name in HARMLESS:
             continue
         if name == "cache":
             require("cache keyword")
-        if name in _CHANGE_THE_MATHS or name in _eager_parameters(type(module).__module__):
+        is_input = name.startswith(_HARMLESS_PREFIXES)
+        if not is_input or name in _eager_parameters(type(module).__module__):
             raise ValueError(
                 f"{type(module).__name__} passes {name}, which causal_attention does not "
-                'implement; expected None. Load this model with attn_implementation="eager"'
+                "implement; expected None. Leave it out of the model's call, or load this model "
+                'with attn_implementation="eager"'
             )
-        warnings.warn(f"causal_attention ignores the unknown keyword {name}", stacklevel=2)
 
 
 def selection_mask(
@@ -97,12 +96,21 @@ def scale_of(module: Any, dim: int) -> float | None:
     return scale / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else scale
 
 
-def says_causal(module: Any) -> bool:
-    """The module's `is_causal`, where it can be trusted.
+def says_causal(module: Any, queries: int, keys: int) -> bool:
+    """For a layer with no mask: the module's `is_causal`, which `sdpa` takes as true if absent.
 
     Eager attention never reads it, so a model that runs on nothing else may have it wrong.
     """
-    return bool(getattr(module, "is_causal", False)) and _heeds_flags(type(module).__module__)
+    if not _heeds_flags(type(module).__module__):
+        return False
+    if hasattr(module, "is_causal"):
+        return bool(module.is_causal)
+    if queries not in (1, keys):
+        raise ValueError(
+            f"{type(module).__name__} has {queries} queries for {keys} keys, and neither a mask "
+            "nor is_causal to tell causal_attention which they see. Give it one of the two"
+        )
+    return True
 
 
 @torch.compiler.assume_constant_result
@@ -117,28 +125,3 @@ def _is_eager_only(module_name: str) -> bool:
         for x in vars(sys.modules[module_name]).values()
         if isinstance(x, type)
     )
-
-
-_warned_of: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
-
-
-def warn_if_documents_mix(positions: Any, plan: Plan) -> None:
-    """`position_ids` that start again mark packed documents, which transformers may not heed."""
-    if type(positions) is not Tensor or is_watched() or plan.options.bias is not None:
-        return
-    if positions.ndim != 2 or not 1 < plan.queries == positions.shape[1] <= plan.keys:
-        return
-    restarts = (positions[:, 1:] < positions[:, :-1]) & (positions[:, 1:] == positions[:, :1])
-    if positions.is_meta or id(positions) in _warned_of or not restarts.any():
-        return
-    row, last = restarts.nonzero().cpu().numpy().T
-    # Padding has made-up positions, and is hidden.
-    both = (sees(plan.bounds(), plan.queries, row, last + 1, key) for key in (last, last + 1))
-    if (next(both) & next(both)).any():
-        _warned_of[id(positions)] = positions  # every layer is given the same tensor
-        warnings.warn(
-            "position_ids start again within a row, but attention will cross from one document "
-            "to the next. To keep them apart, pass use_cache=False and no attention_mask, or use "
-            "DataCollatorWithFlattening(return_flash_attn_kwargs=True)",
-            stacklevel=1,
-        )

@@ -18,23 +18,13 @@ class ModelMask(StandIn):
     does treat it as a tensor gets eager attention's additive mask, and a warning.
     """
 
-    def __init__(
-        self,
-        mask: Mask,
-        shape: tuple[int, int, int, int],
-        dtype: torch.dtype,
-        device: torch.device | str,
-        any_length: bool = False,
-        chunk: int = 0,
-    ) -> None:
-        self.mask = mask
-        self.shape = shape
-        self.dtype = dtype
-        self.device = device
+    def __init__(self, request: Any, mask: Mask, any_length: bool = False) -> None:
+        self.request, self.mask = request, mask
+        self.shape = (request.batch_size, 1, request.q_length, request.kv_length)
+        self.dtype, self.device = request.dtype, request.device
         self.any_length = any_length  # whether it holds for other lengths than its shape's
-        self.chunk = chunk  # the block size, if this is the plain chunked causal mask
-        # The last layer's cu_seq_lens tensors, and the mask that they led to.
-        self.packed: tuple[Any, Any, Mask] | None = None
+        # What the last layer was told of packed documents, and the mask that this led to.
+        self.packed: tuple[Any, Mask] | None = None
         # The last layer's plan, and all that it depended on. The next layer's is usually the same.
         self.planned: tuple[tuple[Any, ...], Plan] | None = None
         self._additive: Tensor | None = None
@@ -55,9 +45,22 @@ class ModelMask(StandIn):
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self._as_tensor().to(*args, **kwargs)
-        return ModelMask(
-            self.mask, self.shape, like.dtype, like.device, self.any_length, self.chunk
-        )
+        request = self.request._replace(dtype=like.dtype, device=like.device)
+        return ModelMask(request, self.mask, self.any_length)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A range of queries stays compact. Gemma 4 takes one for its layers that share keys."""
+        index = index if isinstance(index, tuple) else (index,)
+        if index and index[0] is Ellipsis:
+            index = (slice(None),) * (5 - len(index)) + index[1:]
+        if len(index) <= 4 and all(isinstance(x, slice) and x.step is None for x in index):
+            ranges = [_range(x, self.shape[axis]) for axis, x in enumerate(index)]
+            cut = [axis for axis, (_, count) in enumerate(ranges) if count != self.shape[axis]]
+            if not cut:
+                return self
+            if cut == [2]:
+                return self.request.for_queries(*ranges[2]).make()
+        return self._as_tensor()[index]
 
     def _as_tensor(self) -> Tensor:
         if self._additive is None:
@@ -71,3 +74,12 @@ class ModelMask(StandIn):
             )
             self._additive = hidden.masked_fill_(self.visible(), 0)
         return self._additive
+
+
+def _range(span: slice, length: int) -> tuple[int, int]:
+    """Its first index and its count. `slice.indices` would fix a traced length."""
+    first, end = (
+        default if x is None else max(length + x, 0) if x < 0 else min(x, length)
+        for x, default in ((span.start, 0), (span.stop, length))
+    )
+    return first, max(end - first, 0)
