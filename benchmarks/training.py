@@ -119,8 +119,47 @@ def under_jit() -> None:
     )
 
 
+def jax_overheads() -> None:
+    import jax
+
+    from causal_attention.compat import dot_product_attention
+
+    def jitted(function: Any, *arrays: Any, **options: Any) -> Callable[[], Any]:
+        call = jax.jit(partial(function, **options))
+        return lambda: call(*arrays).block_until_ready()
+
+    def tokens_first(shape: Shape) -> list[Any]:
+        return [jax.numpy.asarray(x).swapaxes(1, 2) for x in shape.inputs()]
+
+    long, band = Shape(1, 4, 4, 4000, 64), causal(window=300).to_dense(4000, 4000)[None]
+    mask, bias = jax.numpy.asarray(band), jax.numpy.where(band, 0, -jax.numpy.inf)
+    cases = [
+        ("causal", Shape(1, 1, 1, 2, 2), (), {"is_causal": True}),
+        ("causal", Shape(1, 2, 2, 8, 16), (), {"is_causal": True}),
+        ("window of 300", long, (), {"local_window_size": (299, 0)}),
+        ("the same as a mask", long, (None, mask), {}),
+        ("the same as a bias", long, (bias,), {}),
+    ]
+    rows = []
+    for name, shape, dense, options in cases:
+        contestants = {
+            who: jitted(function, *tokens_first(shape), *dense, **options)
+            for who, function in (
+                (OURS, dot_product_attention),
+                ("JAX", jax.nn.dot_product_attention),
+            )
+        }
+        check_agreement({who: call() for who, call in contestants.items()})
+        times = race(contestants)
+        speed_up = f"{times['JAX'] / times[OURS]:.2f}x"
+        rows.append([name, shape, *map(milliseconds, times.values()), speed_up])
+    title = "The drop-in's forward pass under jit, ms (target for tiny calls: 0.5x)"
+    print_table(title, ["Case", "Shape", *times, "Speed-up"], rows)
+
+
 def main() -> None:
     plain()
     variants()
     after_a_product()
     under_jit()
+    jax_overheads()

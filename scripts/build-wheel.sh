@@ -43,6 +43,7 @@ rm -f dist/*"$tag".whl
 _PYTHON_HOST_PLATFORM=$tag CMAKE_GENERATOR=Ninja python -m build --no-isolation --outdir "$work" \
   -Cinstall.strip=false "${defines[@]/#/-Ccmake.args=-D}"
 wheel unpack --dest "$work/unpacked" "$work"/*.whl
+ls "$work"/unpacked/*/causal_attention/libcausal_attention_xla.*  # CMake only warns without it
 if [[ $tag == manylinux* ]]; then
   patchelf --set-rpath '$ORIGIN' "$work"/unpacked/*/causal_attention/*.so  # GCC adds its own folder
 fi

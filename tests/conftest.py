@@ -19,6 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
-def _restore_settings(monkeypatch):
-    monkeypatch.setattr(_threads, "_chosen", _threads._chosen)
-    monkeypatch.setattr(_precision, "_setting", "highest")
+def _restore_settings():
+    threads, precision = _threads._chosen, _precision.get_precision()
+    yield
+    _threads._chosen = threads
+    _precision.set_precision(precision)  # which also gives XLA's host both

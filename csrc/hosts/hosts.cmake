@@ -30,4 +30,17 @@ function(add_python_module target)
 endfunction()
 
 add_python_module(_kernel csrc/hosts/python/module.cpp)
-add_python_module(_xla csrc/hosts/xla.cpp)
+
+# XLA's header comes with jaxlib. It is plain C, so a cross build can use the build machine's.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+file(TO_CMAKE_PATH "${jaxlib}/include" xla_include)
+if(EXISTS "${xla_include}/xla/ffi/api/c_api.h")
+  add_library(causal_attention_xla MODULE csrc/hosts/xla.cpp)
+  target_include_directories(causal_attention_xla SYSTEM PRIVATE "${xla_include}")
+  set_target_properties(causal_attention_xla PROPERTIES
+    PREFIX lib SUFFIX ${CMAKE_SHARED_LIBRARY_SUFFIX})
+  add_host(causal_attention_xla)
+else()
+  message(WARNING "jaxlib is not installed, so this build will refuse JAX's arrays.")
+endif()

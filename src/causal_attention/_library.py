@@ -25,8 +25,12 @@ def get_include() -> str:
 
 def get_library() -> str:
     """The C library's file. It needs no Python."""
+    return shared_library("causal_attention")
+
+
+def shared_library(name: str) -> str:
     suffix = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
-    return beside_kernel(f"libcausal_attention.{suffix}")
+    return beside_kernel(f"lib{name}.{suffix}")
 
 
 def beside_kernel(name: str) -> str:

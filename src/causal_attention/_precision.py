@@ -1,5 +1,6 @@
 """Whether products may give up some accuracy for speed."""
 
+from collections.abc import Callable
 from typing import Any
 
 # The C library's numbers, as floats, which cross every tracer. 0 leaves it to the setting at
@@ -7,6 +8,7 @@ from typing import Any
 _LEVELS = {"highest": 1.0, "high": 2.0}
 
 _setting = "highest"
+listeners: list[Callable[[], None]] = []  # for hosts that cannot ask Python
 
 
 def set_precision(name: str) -> None:
@@ -19,6 +21,8 @@ def set_precision(name: str) -> None:
     global _setting
     _level_of(name, "name")
     _setting = name
+    for listener in listeners:
+        listener()
 
 
 def get_precision() -> str:

@@ -4,12 +4,14 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable
 
 from ._arrays import check_integer
 
 MAX_THREADS = 1024  # OpenMP aborts the process when it cannot start a thread
 
 _chosen: int | None = None
+listeners: list[Callable[[], None]] = []  # for hosts that cannot ask Python
 
 
 def set_num_threads(n: int) -> None:
@@ -19,6 +21,8 @@ def set_num_threads(n: int) -> None:
     if n > MAX_THREADS:
         raise ValueError(f"n is {n}; expected at most {MAX_THREADS} threads")
     _chosen = n
+    for listener in listeners:
+        listener()
 
 
 def get_num_threads() -> int:

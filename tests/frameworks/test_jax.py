@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from jax.test_util import check_grads
 from support import TYPES, assert_same_bits, jax_x64, kernel_gradients, python_output, random_inputs
 
 from causal_attention import KVCache, Mask, attention, causal, merge, weights
+from causal_attention._frameworks.jax import ffi
 
 DOCUMENTS = np.array([[0, 0, 0, 1, 1, 2], [0, 1, 1, 1, 1, 1]])
 
@@ -221,19 +223,69 @@ def test_sharded_arrays_forward_and_backward():
     python_output(source)
 
 
-def test_ctrl_c_in_an_eager_call():
+STEPS = """
+import os, signal, threading, jax, causal_attention as ca
+signal.signal(signal.SIGINT, signal.default_int_handler)
+step = jax.jit(jax.grad(lambda x: ca.attention(x, x, x).sum()))
+x = step(jax.numpy.ones((4, 1024, 32))).block_until_ready()
+"""
+
+
+def run_steps(rest):
+    command = [sys.executable, "-c", STEPS + rest]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_a_script_that_ends_without_waiting_exits():
+    ended = run_steps("for _ in range(10): x = step(x)")
+    assert ended.returncode == 0, ended.stderr
+
+
+def test_ctrl_c_ends_a_loop_of_steps():
+    interrupt = "threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()"
+    ended = run_steps(f"{interrupt}\nwhile True: x = step(x)")
+    assert ended.returncode == -signal.SIGINT, ended.stderr
+    assert ended.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_compiled_program_follows_set_num_threads():
     source = """
-    import os, signal, threading, jax, causal_attention as ca
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    x = jax.numpy.ones((2_000_000, 4))
-    threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    try:
-        ca.attention(x, x, x).block_until_ready()
-    except KeyboardInterrupt:
-        print("stopped")
+    import os, jax, causal_attention as ca
+    ca.set_num_threads(1)
+    x, call, counts = jax.numpy.ones((16, 1024, 32)), jax.jit(ca.attention), []
+    for threads in (1, 1, 5):
+        ca.set_num_threads(threads)
+        call(x, x, x).block_until_ready()
+        counts.append(len(os.listdir("/proc/self/task")))
+    print(counts[2] - counts[1])
     """
-    assert python_output(source) == "stopped"
+    assert python_output(source) == "4"
+
+
+def test_a_build_without_xlas_header_refuses_by_name(monkeypatch):
+    monkeypatch.setattr(ffi, "_host", None)
+    with pytest.raises(ImportError, match="a build of causal-attention that had jaxlib"):
+        attention(*[jnp.ones((3, 11))] * 3)
+
+
+def test_a_call_as_release_0_2_made_it_is_refused():
+    q = jnp.ones((1, 1, 3, 2))
+    call = jax.ffi.ffi_call(ffi.TARGET, jax.ShapeDtypeStruct(q.shape, q.dtype))
+    with pytest.raises(Exception, match="from another release of causal-attention; export it anew"):
+        call(q, q, q, call='["forward", ["out"], ["q", "k", "v"], {}]').block_until_ready()
+
+
+def test_an_exported_program_may_have_symbolic_lengths():
+    def call(q, valid):
+        return attention(q, q, q, mask=causal(valid=valid, window=2, keep_first=1))
+
+    shape = jax.export.symbolic_shape("batch, 2, tokens, 4")
+    types = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[::2], bool)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("causal_attention")]
+    program = jax.export.export(jax.jit(call), disabled_checks=allowed)(*types)
+    q, valid = inputs()[0], DOCUMENTS == 1
+    assert_same_bits(program.call(q, valid), call(q, valid))
 
 
 def test_an_exported_program_runs_in_a_fresh_process(tmp_path):

@@ -84,21 +84,31 @@ def dropout_survivors(
     Each draw is a hash of (seed, batch row, head, position, key) in wrapping 32-bit arithmetic,
     so it does not depend on tiles or threads.
     """
+    words = np.array([seed % 2**32, seed >> 32], np.uint32)
+    draws = dropout_draws(words, batch, heads, np.atleast_2d(positions), keys, np)
+    return np.asarray(draws >= dropout_threshold(dropout))
+
+
+def dropout_threshold(dropout: float) -> int:
+    return int(dropout * 2**24)
+
+
+def dropout_draws(seed: Any, batch: int, heads: int, positions: Any, keys: int, xp: Any) -> Any:
+    """Those draws, of 24 bits each, from the seed's low and high word. `xp` may be JAX's."""
+    golden, second = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B)
 
     def mix(x: Any, salt: Any = 0) -> Any:
         x = (x ^ (x >> 16)) * 0x21F0AAAD
         x = ((x ^ (x >> 15)) + salt) * 0x735A2D97
         return x ^ (x >> 15)
 
-    low, high = seed % 2**32, seed >> 32
+    low, high = seed.reshape(2, 1, 1, 1, 1)
     counters = (
-        np.arange(batch).reshape(-1, 1, 1, 1),
-        np.arange(heads).reshape(-1, 1, 1),
-        np.atleast_2d(positions)[:, None, :, None],
+        xp.arange(batch)[:, None, None, None],
+        xp.arange(heads)[None, :, None, None],
+        positions[:, None, :, None],
     )
-    stream = mix(np.array([low ^ 0x9E3779B9], np.uint32), high)
-    salt = mix(np.array([high ^ 0x85EBCA6B], np.uint32), low)
+    stream, salt = mix(low ^ golden, high), mix(high ^ second, low)
     for counter in counters:
         stream, salt = (mix(word + counter.astype(np.uint32)) for word in (stream, salt))
-    draws = mix(stream + np.arange(keys, dtype=np.uint32) * 0x9E3779B9, salt)
-    return np.asarray(draws >> 8 >= int(dropout * 2**24))
+    return mix(stream + xp.arange(keys, dtype=np.uint32)[None, None, None] * golden, salt) >> 8

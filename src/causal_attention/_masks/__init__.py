@@ -11,10 +11,11 @@ bounds.py       the lowering to the one form that kernels know
 tiles.py        what bounds cannot say, as tiles of bits
 sequences.py    packed sequences
 pattern.py      what a mask was asked for, checked
+namespace.py    the arrays that the lowering runs on
 drawing.py      its picture in a notebook
 """
 
-from .bounds import Bounds, as_arrays, visible_within
+from .bounds import Bounds, as_arrays, visible_to, visible_within
 from .derived import (
     fingerprint,
     first_real_keys,
@@ -38,7 +39,9 @@ from .mask import (
     check_fit,
     check_is_mask,
     lower,
+    lower_traced,
 )
+from .namespace import Namespace
 from .operands import ARRAYS, from_operands, to_operands
 from .pattern import SIZES
 from .sequences import read_edges
@@ -55,6 +58,7 @@ __all__ = [
     "TOP_LEFT_CAUSAL",
     "Bounds",
     "Mask",
+    "Namespace",
     "as_arrays",
     "bidirectional",
     "causal",
@@ -66,11 +70,13 @@ __all__ = [
     "from_operands",
     "goes_by_position",
     "lower",
+    "lower_traced",
     "part_of",
     "placed",
     "placed_last",
     "read_edges",
     "to_operands",
+    "visible_to",
     "visible_within",
     "window_of",
     "with_padding",

@@ -10,8 +10,8 @@ from .. import _arrays
 from .._arrays import check_integer
 from . import bounds, rules, tiles
 from .bounds import Bounds
+from .namespace import FAR, Namespace
 from .pattern import (
-    FAR,
     OPEN,
     OWN_ARRAYS,
     SIZES,
@@ -19,6 +19,7 @@ from .pattern import (
     check_agreement,
     check_lengths,
     checked,
+    in_namespace,
     is_array,
     own_length,
     spelled,
@@ -279,6 +280,24 @@ def lower(mask: Mask, queries: int, keys: int) -> Bounds:
         pattern = with_values(mask._pattern) if mask._has_arrays else mask._pattern
         memo = mask._memo = (queries, keys, bounds.lower(pattern, queries, keys))
     return memo[2]
+
+
+def lower_traced(mask: Mask, queries: Any, keys: Any, graph: Namespace) -> tuple[Bounds, list[Any]]:
+    """For a mask or lengths that may be traced: bounds, and any dense masks that narrow them.
+
+    Bounds that depend on nothing traced are lowered now, in NumPy.
+    """
+    parts = mask._pattern.parts()
+    is_sized = isinstance(queries, int) and isinstance(keys, int)
+    has_traced = [_arrays.is_traced(x) for part in parts for x in part if x is not part.dense]
+    if is_sized and not any(has_traced) and not any(_arrays.is_traced(x.dense) for x in parts):
+        return lower(mask, queries, keys), []
+    dense = [graph.asarray(part.dense) for part in parts if part.dense is not None]
+    first, *rest = (part._replace(dense=None) for part in parts)
+    if is_sized and not any(has_traced):
+        return lower(Mask(first._replace(others=tuple(rest))), queries, keys), dense
+    first, *rest = (in_namespace(part, graph) for part in (first, *rest))
+    return bounds.lower(first._replace(others=tuple(rest)), queries, keys, graph), dense
 
 
 def with_values(pattern: Pattern) -> Pattern:

@@ -17,7 +17,7 @@ from .pattern import BYTES, OWN_ARRAYS, SIZES, Pattern
 
 ARRAYS = (*OWN_ARRAYS, "other_integers", "other_bytes")
 
-# Flattens and joins integers and arrays, into int64 (or pairs of 32-bit words) or else uint8.
+# Flattens and joins integers and arrays, into int64 or else uint8.
 Join = Callable[[list[Any], bool], Any]
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from .. import _arrays
 from .._arrays import Array
+from .namespace import FAR, NUMPY, Namespace
 
-FAR = 2**60  # beyond any index, yet a few of them add up within 64 bits
 OPEN = 2 * FAR  # a side of a window that no offset can close
 
 
@@ -55,6 +55,7 @@ BYTES = ("bits", "dense")
 
 _PER_ROW = ("offset", "prefix")
 _PER_KEY = ("documents", "valid", "expiry")
+_SIGNED = ("offset", "positions")
 _EDGES = ("query_edges", "key_edges")
 _AXES = ("batch rows", "heads", "queries", "keys")
 _PAIRS = "the pattern"  # what messages call a dense mask or a rule
@@ -159,9 +160,7 @@ def _snapshot(value: Any, name: str) -> Any:
     if name in BYTES:
         return array.copy() if name == "dense" else array  # no caller holds the bits
     if name == "valid":
-        if array.dtype != bool and ((array != 0) & (array != 1)).any():
-            raise ValueError("valid holds integers other than 0 and 1; expected a boolean per key")
-        return array.astype(bool)
+        return _as_booleans(array, NUMPY)
     if name == "documents":
         # Numbering the runs keeps 64-bit ids apart in frameworks that hold 32 bits.
         return np.cumsum(array != np.roll(array, 1, axis=-1), axis=-1)
@@ -170,6 +169,46 @@ def _snapshot(value: Any, name: str) -> Any:
     if array.size:
         _check_range(int(array.min()), int(array.max()), name)
     return array.astype(np.int64) if array.ndim else int(array)
+
+
+def in_namespace(pattern: Pattern, ns: Namespace) -> Pattern:
+    """One part, for a graph: with its values checked, and brought within the graph's integers."""
+    fields: dict[str, Any] = {x: min(getattr(pattern, x), 2 * ns.far) for x in SIZES}
+    for name in OWN_ARRAYS:
+        if (value := getattr(pattern, name)) is None:
+            continue
+        if name == "valid":
+            value = _as_booleans(ns.asarray(value), ns)
+        elif name != "documents" and name not in _BY_PAIR:
+            value = _within_reach(value, name, ns)
+        fields[name] = ns.asarray(value)
+    return Pattern(**fields)
+
+
+def _within_reach(value: Any, name: str, ns: Namespace) -> Array:
+    array = ns.asarray(value) if _arrays.is_traced(value) else np.asarray(value)
+    limits, is_place = np.iinfo(array.dtype), name in _SIGNED
+    least, most = max(limits.min, -ns.far - 1), min(limits.max, ns.far + is_place)
+    array = array.clip(least, most).astype(ns.integer)
+    if array.size:
+        _check_sign(array.min(), name, ns)
+    if array.size and is_place:
+        message = f"{name} is too large; expected magnitudes up to {ns.far:,}"
+        remedy = "" if ns.far == FAR else " in a mask with traced arrays. Enable 64-bit integers"
+        ns.require(abs(array).max() <= ns.far, message + remedy)
+    return array
+
+
+def _as_booleans(valid: Array, ns: Namespace) -> Array:
+    if valid.dtype != bool:
+        message = "valid holds integers other than 0 and 1; expected a boolean per key"
+        ns.require(((valid == 0) | (valid == 1)).all(), message)
+    return valid.astype(bool)
+
+
+def _check_sign(least: Any, name: str, ns: Namespace) -> None:
+    if name not in _SIGNED:
+        ns.require(least >= 0, name + " holds {}; expected at least 0", least)
 
 
 def _check_form(array: Array, name: str) -> None:
@@ -192,8 +231,7 @@ def _check_form(array: Array, name: str) -> None:
 
 
 def _check_range(least: int, most: int, name: str) -> None:
-    if least < 0 and name not in ("offset", "positions"):
-        raise ValueError(f"{name} holds {least}; expected at least 0")
+    _check_sign(least, name, NUMPY)
     if least < -FAR or most > FAR:
         raise ValueError(f"{name} spans {least} to {most}; expected magnitudes up to 2**60")
 

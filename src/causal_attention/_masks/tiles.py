@@ -15,6 +15,7 @@ import numpy as np
 from .._library import Share, kernel, share_nothing
 from .._openmp import runtime
 from .._threads import get_num_threads
+from .namespace import Namespace
 from .pattern import Pattern
 
 TILE = 128
@@ -80,10 +81,16 @@ def join(bands: Iterable[Band]) -> Band:
     return Band(start, stop, np.concatenate(tables, axis=2), _stack(kinds, rows), all(are_exact))
 
 
-def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
+def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any], ns: Namespace) -> tuple[Any, Any]:
     """The (tiles, bits) of the pairs that both show. Either may be (None, None)."""
     if first[0] is None or second[0] is None:
         return second if first[0] is None else first
+    if not ns.has_values:  # so every tile may be a kind of its own
+        xp, both = ns.xp, first[1][first[0]] & second[1][second[0]]
+        bits = xp.concatenate([first[1][:2], both.reshape(-1, *both.shape[4:])])
+        own = xp.arange(2, len(bits), dtype=ns.integer).reshape(both.shape[:4])
+        kinds_or_full = xp.where((both == 255).all((4, 5)), FULL, own)
+        return xp.where(both.any((4, 5)), kinds_or_full, EMPTY), bits
     codes = first[0] * len(second[1]) + second[0]
     pairs, tiles = np.unique(codes, return_inverse=True)
     ours, theirs = np.divmod(pairs, len(second[1]))
@@ -92,14 +99,13 @@ def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, 
     return numbers[tiles].reshape(codes.shape), _stack(kinds, first[1].shape[1])
 
 
-def unpack(tiles: np.ndarray, bits: np.ndarray, queries: slice, keys: slice) -> np.ndarray:
-    """Booleans (batch or 1, heads or 1, queries, keys) for those spans."""
-    query = np.arange(queries.start, queries.stop)
+def unpack(tiles: Any, bits: Any, query: Any, keys: slice, xp: Any) -> Any:
+    """Booleans (batch or 1, heads or 1, queries, keys) for the queries of these indices."""
     kinds = tiles[..., keys.start // TILE : -(-keys.stop // TILE)][:, :, query // TILE]
-    band = bits[kinds, query[:, None] % TILE]
+    band = bits[kinds, query[None, None, :, None] % TILE]
     band = band.reshape(*kinds.shape[:3], kinds.shape[3] * _TILE_BYTES)
     first = keys.start % TILE
-    visible = np.unpackbits(band, axis=-1, bitorder="little").view(bool)
+    visible = xp.unpackbits(band, axis=-1, bitorder="little").view(bool)
     return visible[..., first : first + keys.stop - keys.start]
 
 

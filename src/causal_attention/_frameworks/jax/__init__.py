@@ -72,14 +72,7 @@ def _attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
         sharding = type_of(q).sharding
         rows = jax.sharding.PartitionSpec(*sharding.spec[:3])
         call = jax.sharding.auto_axes(call, out_sharding=sharding.update(spec=rows))
-    try:
-        return call(varying_alike(operands))
-    except jax.errors.JaxRuntimeError as error:
-        if "KeyboardInterrupt" in str(
-            error
-        ):  # XLA keeps only the text of a foreign function's error
-            raise KeyboardInterrupt from None
-        raise
+    return call(varying_alike(operands))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would compile anew

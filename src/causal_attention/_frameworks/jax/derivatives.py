@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from ..._arrays import Array
-from ..by_blocks import Terms, attend_block, rows_per_block, within_range
+from ..by_blocks import attend_block, rows_per_block, within_range
 from . import calls
 from .calls import Operands
 from .ffi import Arrays
 from .linear import linear
 from .sharding import type_of
+from .terms import terms_of
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -119,7 +120,7 @@ def _by_blocks(weights_only: bool, operands: Operands, incoming: Any, moved: Arr
 
     def on_block(block: Any) -> Any:
         first, (own, incoming) = block
-        terms = Terms(*map(calls.run_terms(operands, first, rows).get, Terms._fields))
+        terms = terms_of(operands, first, rows)
         return attend_block(jnp, jax.lax.stop_gradient, terms, shared | own, weights_only, incoming)
 
     each = jnp.arange(blocks) * rows, jax.tree.map(cut, (by_row, incoming))

@@ -14,6 +14,14 @@ def has_explicit_axes(x: Array) -> bool:
     return bool(getattr(mesh, "explicit_axes", ()))
 
 
+def gathered(x: Array) -> Array:
+    """Whole on every device, where explicit axes would forbid a step along a sharded one."""
+    if not has_explicit_axes(x):
+        return x
+    whole = type_of(x).sharding.update(spec=jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(lambda x: x, out_sharding=whole)(x)
+
+
 def varying_alike(tree: Any, like: Any = None) -> Any:
     """Under `shard_map`, each array says over which axes it varies, and all here must agree."""
     axes = frozenset().union(*(_varies_over(x) for x in jax.tree.leaves(like or tree)))
