@@ -178,7 +178,7 @@ void describe(XLA_FFI_Metadata& metadata, const XLA_FFI_Api* api) {
 }  // namespace
 
 EXPORT XLA_FFI_Error* ca_xla_handler(XLA_FFI_CallFrame* frame) {
-  if (XLA_FFI_Extension_Base* extension = frame->extension_start;
+  if (auto* extension = frame->extension_start;
       extension && extension->type == XLA_FFI_Extension_Metadata) {
     describe(*reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata, frame->api);
     return nullptr;

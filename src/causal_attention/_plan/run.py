@@ -25,7 +25,7 @@ def run_weights(plan: Plan, q: Array, k: Array) -> Array:
     """The weights that `run` gives to the values, after dropout."""
     check_weights_size((*with_four_axes(q).shape[:3], plan.keys))
     with _frameworks.own_steps(k):
-        no_values = k[..., :0]
+        no_values = with_four_axes(k)[..., :0]
     return run(plan._replace(weights_only=True), q, Source(k, no_values))
 
 
