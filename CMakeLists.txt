@@ -15,7 +15,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(causal_attention VERSION ${version} LANGUAGES CXX)
 
 option(CAUSAL_ATTENTION_NATIVE "Build only for this CPU's best instruction set, which is quicker" OFF)
-option(CAUSAL_ATTENTION_PYTHON "Build the hosts, and install in the Python package's layout" ${SKBUILD})
+option(CAUSAL_ATTENTION_PYTHON "Build the hosts, and install in the Python package's layout" OFF)
 option(CAUSAL_ATTENTION_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(CAUSAL_ATTENTION_LANES16 "Build only a portable kernel of AVX-512's shape, for tests" OFF)
 
@@ -92,7 +92,7 @@ if(NOT APPLE AND NOT WIN32)
     LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map,-z,nodelete)
 endif()
 
-if(CAUSAL_ATTENTION_PYTHON)
+if(SKBUILD OR CAUSAL_ATTENTION_PYTHON)
   include(csrc/hosts/hosts.cmake)
   return()
 endif()
