@@ -1,11 +1,13 @@
 """A few new tokens against a long cache."""
 
+import math
 import timeit
 from functools import partial
 from typing import Any
 
 import numpy as np
 import peers
+import torch
 from harness import OURS, check_agreement, milliseconds, print_table, race
 from machine import extra_megabytes, race_with_bandwidth, race_with_limit
 from shapes import Shape
@@ -13,6 +15,7 @@ from shapes import Shape
 from causal_attention import KVCache, PagedKVCache, attention, causal
 
 TYPICAL = Shape(1, 32, 8, 16384, 128)
+_STEPS = 16
 
 
 def contestants(inputs: list[np.ndarray]) -> dict[str, Any]:
@@ -137,6 +140,49 @@ def caches() -> None:
     print_table(title, ["Cache", "ms", "Speed"], rows)
 
 
+def small_steps() -> None:
+    rows = []
+    for shape in (Shape(1, 1, 1, 16, 8), Shape(1, 4, 4, 32, 64), Shape(1, 12, 12, 128, 64)):
+        for name, convert in (("NumPy", np.asarray), ("PyTorch", torch.tensor)):
+            plain, step = (time / _STEPS for time in race(sixteen_steps(shape, convert)).values())
+            cells = f"{plain * 1e6:.1f}", f"{step * 1e6:.1f}", f"{step / plain:.2f}x"
+            rows.append([shape, name, *cells])
+    title = "One step of a small KVCache, us (target: at most 3x a plain call)"
+    print_table(title, ["Shape", "Arrays", "attention", "KVCache", "Ratio"], rows)
+
+
+def sixteen_steps(shape: Shape, convert: Any) -> dict[str, Any]:
+    """The cache grows through the length of the plain call, and then goes back."""
+    q, k, v = map(convert, shape.inputs(queries=1))
+    held, new = shape.tokens - _STEPS // 2, (k[:, :, -1:], v[:, :, -1:])
+    cache = KVCache()
+    cache.append(k[:, :, :held], v[:, :, :held])
+    return {
+        "plain": lambda: [attention(q, k, v) for _ in range(_STEPS)],
+        "cache": lambda: ([cache.attend(q, *new) for _ in range(_STEPS)], cache.truncate(held)),
+    }
+
+
+def many_sequences() -> None:
+    pool = PagedKVCache(12_000 * 32)
+    ids = [pool.add() for _ in range(10_000)][:1000]
+    q, k, v = Shape(1000, 8, 8, 40, 64).inputs()
+    pool.attend(q, k, v, ids)
+    new = [x[:, :, -1:].copy() for x in (q, k, v)]
+    step = free = math.inf
+    for _ in range(5):
+        step = min(step, *timeit.repeat(lambda: pool.attend(*new, ids), number=1, repeat=4))
+        free = min(free, timeit.timeit(lambda: pool.free_tokens, number=100) / 100)
+        for sequence in ids:
+            pool.truncate(sequence, 39)
+    plain = race({"plain": partial(attention, new[0], k, v)})["plain"]
+    print_table(
+        "A pool of 10,000 sequences, of which 1,000 of 40 tokens take a step",
+        ["Step, ms", "attention alone, ms", "free_tokens, us"],
+        [[milliseconds(step), milliseconds(plain), f"{free * 1e6:.1f}"]],
+    )
+
+
 def growth() -> None:
     rows = []
     for tokens in (10_000, 100_000):
@@ -157,4 +203,6 @@ def main() -> None:
     several_rows()
     layouts()
     caches()
+    small_steps()
+    many_sequences()
     growth()

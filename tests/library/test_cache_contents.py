@@ -174,6 +174,14 @@ def test_growing_never_holds_the_tokens_twice():
     assert peak_growth(setup, work) < 1.5 * 105
 
 
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_truncating_gives_the_memory_back(dtype):
+    cache, short = filled(5000, dtype=dtype), filled(5000, dtype=dtype).read()
+    cache.truncate(10)
+    assert cache._history.store.room < 128
+    assert_same_bits(cache.read()[0], short[0][:, :, :10])
+
+
 def test_a_pool_takes_back_the_pages_behind_a_window():
     q, k, v = random_inputs(0, 2000, 2000)
     mask = causal(window=40, keep_first=2)

@@ -1,8 +1,10 @@
 import functools
 import itertools
 import os
+import pickle
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -149,6 +151,10 @@ class PagedAgainstLists(RuleBasedStateMachine):
     def knows_its_lengths(self):
         assert len(self.cache) == len(self.lists)
         assert all(self.cache.length(s) == len(tokens) for s, tokens in self.lists.items())
+
+    @invariant()
+    def counts_the_room_that_a_new_count_finds(self):
+        assert self.cache.free_tokens == pickle.loads(pickle.dumps(self.cache)).free_tokens
 
     def teardown(self):
         for sequence in self.lists:
@@ -306,6 +312,100 @@ def test_a_bad_paged_call_is_refused_by_name(arguments, words):
     with pytest.raises(ValueError, match=words):
         cache.attend(*random_inputs(0, 3, 3), **arguments)
     assert (cache.length(0), cache.free_tokens) == (0, 64)
+
+
+def test_threads_that_share_a_pool_each_get_their_own_sequence():
+    pool = PagedKVCache(64 * PAGE)
+
+    def serve(seed):
+        q, k, v = random_inputs(seed, 100, 100)
+        sequence, outs = pool.add(), []
+        for t in range(100):
+            outs.append(pool.attend(*(x[:, :, t : t + 1] for x in (q, k, v)), [sequence]))
+            pool.free(pool.fork(sequence))
+        pool.free(sequence)
+        assert_same_bits(np.concatenate(outs, 2), attention(q, k, v))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(serve, range(4)))
+    assert pool.free_tokens == 64 * PAGE
+
+
+def test_threads_that_share_a_cache_lose_no_token():
+    cache = KVCache()
+
+    def fill(value):
+        x = np.full((1, 1, 1, 8), value, "f4")
+        for _ in range(100):
+            cache.attend(x, x, x), cache.append(x, x)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(fill, range(4)))
+    assert np.bincount(cache.read()[0][0, 0, :, 0].astype(int)).tolist() == [200] * 4
+
+
+@pytest.mark.parametrize("side", [1, 2])
+@pytest.mark.parametrize(
+    ("given", "dtype", "fits", "overflows"),
+    [
+        ("f4", "float16", 65519, 7e4),
+        ("f4", "bfloat16", 3.39e38, 3.4e38),
+        ("f8", "float32", 3.4e38, 3.5e38),
+        ("f8", "int8", 1e36, 1e39),
+        ("f4", "int4", 1e36, 3e38),
+    ],
+)
+def test_a_number_that_would_overflow_is_refused(side, given, dtype, fits, overflows):
+    def tokens(size):
+        found = np.zeros((3, 1, 1, 2, 1024), given)
+        found[side, ..., 0, :], found[side, ..., 1, :2] = -size, [np.nan, np.inf]
+        return found
+
+    cache, pool = KVCache(dtype=dtype), PagedKVCache(64, dtype=dtype)
+    for call in (
+        lambda x: cache.append(*x[1:]),
+        lambda x: cache.attend(*x),
+        lambda x: pool.attend(*x, [pool.add()]),
+    ):
+        call(tokens(fits)), call(tokens(fits))
+        before = len(cache), pool.free_tokens
+        with pytest.raises(ValueError, match=f"{'qkv'[side]} holds .* overflows .* {dtype}"):
+            call(tokens(overflows))
+        assert (len(cache), pool.free_tokens) == before
+    np.testing.assert_allclose(cache.read()[side - 1][..., 0, :].mean(dtype="f8"), -fits, rtol=0.05)
+
+
+def test_steps_that_reuse_their_checks_still_check_what_changes():
+    q, k, v = random_inputs(0, 9, 9, batch=2)
+    cache = KVCache()
+    for t, scale in enumerate([None] * 3 + [0.5] * 3 + [2.0] * 3):
+        new, options = np.s_[:, :, t : t + 1], {} if scale is None else {"scale": scale}
+        out = cache.attend(q[new], k[new], v[new], **options)
+        assert_same_bits(out, attention(q, k, v, scale=scale)[new])
+    cache.reorder([0])
+    with pytest.raises(ValueError, match="batch size 2"):
+        cache.attend(q[new], k[new], v[new], **options)
+
+
+def count_calls(action):
+    calls = []
+    sys.setprofile(lambda _, event, __: calls.append(event == "call"))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return sum(calls)
+
+
+def test_bookkeeping_calls_no_function_for_each_sequence():
+    def calls_for(count):
+        pool = PagedKVCache(2 * count * PAGE)
+        ids = [pool.add() for _ in range(count)]
+        pool.attend(*step(batch=count), ids)
+        inputs = step(batch=count)
+        return count_calls(lambda: (pool.attend(*inputs, ids), pool.free_tokens))
+
+    assert calls_for(500) <= calls_for(5)
 
 
 def interrupted_at(line, action):

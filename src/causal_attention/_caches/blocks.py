@@ -3,11 +3,11 @@
 import contextlib
 import math
 import mmap
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import FLOAT_BITS, Array
 from .._plan import (
     BLOCK_KEYS,
     Blocks,
@@ -20,12 +20,13 @@ from .._plan import (
 )
 from .forms import BITS, Form, Records, Side
 
+_Count = TypeVar("_Count", int, np.ndarray)
 _LINE = 64
 _MAPPED_BYTES = 1 << 20  # from here on memory comes from the system, and goes straight back
 _MOVED_BYTES = 1 << 18  # how much of a growing store is held twice
 
 
-def blocks_for(tokens: int) -> int:
+def blocks_for(tokens: _Count) -> _Count:
     return -(-tokens // BLOCK_KEYS)
 
 
@@ -42,7 +43,7 @@ class BlockStore:
 
     @property
     def room(self) -> int:
-        return self._blocks[0].shape[2]
+        return self._blocks[0].data.shape[2] * BLOCK_KEYS  # type: ignore[no-any-return]
 
     def source(self, placement: Placement, first_row: int = 0) -> Source:
         """`first_row` begins a block."""
@@ -52,9 +53,11 @@ class BlockStore:
         return Source(k, v, placement)
 
     def write(self, placement: Placement, k: Array, v: Array, first_keys: Any) -> None:
-        cast, form = framework_of(k, k, k).cast, self.form
-        k = k if form.k.is_quantised else cast(k, form.k.element)
-        v = v if form.v.is_quantised else cast(v, form.v.element)
+        framework, form = framework_of(k, k, k), self.form
+        if form.k.element in FLOAT_BITS:
+            k = framework.cast(k, form.k.element)
+        if form.v.element in FLOAT_BITS:
+            v = framework.cast(v, form.v.element)
         store_tokens(self.source(placement), k, v, first_keys)
 
     def read(self, rows: range, framework_name: str) -> tuple[Array, Array]:

@@ -1,16 +1,18 @@
 """`KVCache`: the keys and values of a batch that grows a few tokens at a time."""
 
 import copy
+import threading
 from typing import Any
 
 import numpy as np
 
 from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, causal, first_real_keys, window_of, within_window
+from .._plan import Plan, run
 from .files import FilePath, load_histories, save_histories
 from .forms import Form, as_record, check_storage_types
 from .history import ROLLBACK, History
-from .steps import CacheCall, read_call
+from .steps import CacheCall, in_turn, read_call, step_form
 
 _KIND = "causal_attention.KVCache"
 
@@ -30,6 +32,7 @@ class KVCache:
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves
     _history: History
     _mask: Mask
+    _checked: tuple[Any, Plan] | None  # the form of the last plain step, and its plan
 
     def __init__(
         self, *, window: int | None = None, keep_first: int = 0, dtype: Any = None
@@ -55,27 +58,32 @@ class KVCache:
         A `mask` or `bias` covers all the tokens so far, the new ones included: a padded batch
         passes `mask=causal(valid=...)`. A call that raises leaves the cache as it was.
         """
-        mask = self._mask if options.get("mask") is None else options["mask"]
-        if self._history.window and isinstance(mask, Mask):
-            options["mask"] = within_window(mask, self._mask)
-        call = read_call(q, k, v, len(self), self._history.types, options)
-        history, queries = self._extended(call), call.q.shape[2]
-        history.check_serves(history.length - queries, f"q has {queries} queries")
-        found = call.attend(history.source())
-        self._history = history
+        with self._lock:
+            form = step_form(q, k, v, options)
+            if form and self._checked and form == self._checked[0]:
+                # Checking a small step would take longer than computing it.
+                history = self._history.extended_alike(k, v, self._needed_from())
+                checked, queries, *_ = self._checked[1]
+                found = run(Plan(checked, queries, history.length), q, history.source())
+            else:
+                history, found = self._check_and_attend(q, k, v, options, form)
+            self._history = history
         return found
 
+    @in_turn
     def append(self, k: Array, v: Array) -> None:
         """Stores `k` and `v`, as `attend` would, without attending."""
         call = read_call(k, k, v, len(self), self._history.types, {})
         self._history = self._extended(call)
 
+    @in_turn
     def read(self) -> tuple[Array, Array]:
         """Copies of the keys and values held, in the kind, type and axes that first came."""
         k, v = self._history.read()
         first = (0,) * (4 - self._history.store.form.rank) if len(k) == 1 else ()
         return k[first], v[first]
 
+    @in_turn
     def truncate(self, n: int) -> None:
         """Keeps the first `n` tokens, as when a draft is rejected.
 
@@ -86,10 +94,12 @@ class KVCache:
             raise ValueError(f"n is {n}; expected at most the cache's {len(self)} tokens")
         self._history = self._history.truncated(n, f"n is {n}")
 
+    @in_turn
     def reorder(self, rows: Any) -> None:
         """Makes batch row i a copy of row `rows[i]`, as beam search needs. Rows may repeat."""
-        self._history = self._history.with_rows(rows)
+        self._history, self._checked = self._history.with_rows(rows), None
 
+    @in_turn
     def save(self, path: FilePath) -> None:
         """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
         save_histories(path, _KIND, [self._history])
@@ -109,11 +119,15 @@ class KVCache:
         is_transformers = name.startswith(("get_", "is_", "layers", "update"))
         raise AttributeError(f"KVCache has no attribute {name!r}{hint * is_transformers}")
 
+    @in_turn
     def __deepcopy__(self, memo: Any) -> "KVCache":
         twin = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        own = {name: x for name, x in vars(self).items() if name not in ("_lock", "_checked")}
+        vars(twin).update(copy.deepcopy(own, memo))
+        twin._adopt(twin._history)
         return twin
 
+    @in_turn
     def __getstate__(self) -> dict[str, Any]:
         return {"contents": self._history.contents()}
 
@@ -121,17 +135,34 @@ class KVCache:
         self._adopt(History.from_contents(*state.get("contents") or _first_release_contents(state)))
 
     def _adopt(self, history: History) -> None:
-        self._history = history
+        self._history, self._checked, self._lock = history, None, threading.RLock()
         self._mask = causal(
             window=history.window or None, keep_first=history.kept - history.padding
         )
 
+    def _check_and_attend(
+        self, q: Array, k: Array, v: Array, options: dict[str, Any], form: Any
+    ) -> tuple[History, Any]:
+        mask = self._mask if options.get("mask") is None else options["mask"]
+        if self._history.window and isinstance(mask, Mask):
+            options["mask"] = within_window(mask, self._mask)
+        call = read_call(q, k, v, len(self), self._history.types, options)
+        history, queries = self._extended(call), call.q.shape[2]
+        history.check_serves(history.length - queries, f"q has {queries} queries")
+        is_as_given = call.q is q and call.k is k and call.v is v
+        if form and is_as_given and queries <= k.shape[2] and history.store is self._history.store:
+            self._checked = form, call.plan
+        return history, call.attend(history.source())
+
+    def _needed_from(self) -> int:
+        window = self._history.window
+        return window and self._history.length - ROLLBACK - window + 1
+
     def _extended(self, call: CacheCall) -> History:
-        history, window = self._history, self._history.window
+        history, self._checked = self._history, None
         if history.kept:
             history = history.keeping_from(first_real_keys(call.plan.options.mask), call.plan.keys)
-        needed_from = len(self) - ROLLBACK - window + 1 if window else 0
-        return history.extended(call.k, call.v, needed_from, call.caller, call.plan.rank)
+        return history.extended(call.k, call.v, self._needed_from(), call.caller, call.plan.rank)
 
 
 def _first_release_contents(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

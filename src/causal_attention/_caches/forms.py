@@ -7,6 +7,7 @@ Files and pickles hold *records*: NumPy arrays (batch, KV heads, tokens, ...) by
     k_scales, v_scales    for integers: a bfloat16 for each token, as uint16
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,14 @@ BITS = FLOAT_BITS | {"int8": 8, "int4": 4}
 Records = dict[str, np.ndarray]
 StorageTypes = tuple[str | None, str | None]  # for K and for V; None is the input's
 
+# From here on a number would be stored as Inf or NaN. Integers are rotated and scaled in float32.
+_OVERFLOWS = {
+    "float16": 65520.0,
+    "bfloat16": 2.0**128 - 2.0**119,
+    "float32": 2.0**128 - 2.0**103,
+    "int8": 2.0**120,
+    "int4": 2.0**120,
+}
 _RECORD_TYPES = {"bfloat16": "uint16", "int4": "uint8"}
 
 
@@ -104,6 +113,26 @@ def check_readable(types: StorageTypes, q: Array) -> None:
     for element in types:
         if element is not None and element in FLOAT_BITS:
             check_no_wider(element, "the cache's dtype", q)
+
+
+def check_in_range(k: Array, v: Array, types: StorageTypes) -> None:
+    """NaN and Inf may be stored, as padding often holds them. No other number may become one."""
+    for name, new, element in (("k", k, types[0]), ("v", v, types[1])):
+        if element is None or 0 in new.shape:
+            continue
+        limit = _OVERFLOWS.get(element, math.inf)
+        if _OVERFLOWS.get(type_name(new), math.inf) <= limit:
+            continue
+        new = new.detach() if framework_name(new) == "torch" else new
+        with np.errstate(invalid="ignore"):
+            if -limit < float(new.min()) and float(new.max()) < limit:
+                continue
+            finite = abs(new[abs(new) < math.inf])
+        if len(finite) and (peak := float(finite.max())) >= limit:
+            raise ValueError(
+                f"{name} holds a number of size {peak:.6g}, which overflows the cache's {element}; "
+                f"expected less than {limit:.6g}. Give the cache a dtype with a wider range"
+            )
 
 
 def as_record(array: Array) -> np.ndarray:

@@ -7,10 +7,11 @@ import numpy as np
 from .._arrays import Array, holds_integers, to_numpy
 from .._plan import BLOCK_KEYS, Placement, Source, framework_named, reads_in_place
 from .blocks import BlockStore, blocks_for
-from .forms import Form, Records, StorageTypes
+from .forms import Form, Records, StorageTypes, check_in_range
 
 ROLLBACK = 64  # tokens that a cache with a window can take back
 _LEAST_SPARE = 64  # tokens
+_new = tuple.__new__  # in a small step, constructors and `_replace` would take a fifth of the time
 
 
 class History(NamedTuple):
@@ -45,8 +46,7 @@ class History(NamedTuple):
         self, k: Array, v: Array, needed_from: int = 0, framework: str = "torch", rank: int = 4
     ) -> "History":
         """With 4-D `k` and `v` appended. Keys before `needed_from` may be let go to make room."""
-        batch, _, added, _ = k.shape
-        found, store = self, self.store
+        found, store, (batch, _, added, _) = self, self.store, k.shape
         device = None if reads_in_place(k) else k.device
         if store is None:
             form = Form.of(k, v, self.types, framework, rank)
@@ -57,12 +57,19 @@ class History(NamedTuple):
                 raise ValueError(f"k has batch size {batch}; expected the cache's {store.slabs}")
             if device != store.device:
                 found = self._moved_to(device)
-            if self.length + added - found.gap > found.store.room or found._is_oversized(
-                needed_from, added
-            ):
-                found = found.without_keys_before(needed_from)._with_room(added)
-        types, window, kept, store, length, dropped, gap, padding = found  # `_replace` is slow
-        found = History(types, window, kept, store, length + added, dropped, gap, padding)
+        return found.extended_alike(k, v, needed_from)
+
+    def extended_alike(self, k: Array, v: Array, needed_from: int) -> "History":
+        """`extended`, for tokens of a shape, type and device that it has taken before."""
+        found, added = self, k.shape[2]
+        if self.types != (None, None):
+            check_in_range(k, v, self.types)
+        if self.length + added - self.gap > self.store.room or (
+            needed_from > 0 and self._is_oversized(needed_from, added)
+        ):
+            found = self.without_keys_before(needed_from)._with_room(added)
+        types, window, kept, store, length, dropped, gap, padding = found
+        found = _new(History, (types, window, kept, store, length + added, dropped, gap, padding))
         found.store.write(found._placement(), k, v, self.length)
         return found
 
@@ -84,10 +91,18 @@ class History(NamedTuple):
         return found._with_room(0) if self._is_oversized(key, 0) else found
 
     def truncated(self, length: int, request: str) -> "History":
+        """The memory goes too, once most of it is unused."""
         if length <= self.kept:
-            return self._replace(length=length, dropped=0, gap=0)
-        self.check_serves(length, request)
-        return self._replace(length=length)
+            found = self._replace(length=length, dropped=0, gap=0)
+        else:
+            if length < self.length:
+                self.check_serves(length, request)
+            found = self._replace(length=length)
+        rows, store = length - found.gap, self.store
+        if store is None or store.room <= 2 * _with_spare(rows + ROLLBACK):
+            return found
+        smaller = store.gathered(range(store.slabs), [range(rows)], _with_spare(rows))
+        return found._replace(store=smaller)
 
     def check_serves(self, position: int, request: str) -> None:
         earliest = self.kept + self.dropped + self.window - 1
@@ -166,7 +181,8 @@ class History(NamedTuple):
         return blocks_for(self.kept) * BLOCK_KEYS
 
     def _placement(self) -> Placement:
-        return Placement(self.length, self._kept_rows(), self.gap)
+        kept_rows = self.kept and self._kept_rows()
+        return _new(Placement, (self.length, kept_rows, self.gap, None, None, None))
 
     def _widest_gap(self) -> int:
         return max(0, (self.kept + self.dropped) // BLOCK_KEYS * BLOCK_KEYS - self._kept_rows())

@@ -1,5 +1,6 @@
 """`PagedKVCache`: sequences of different lengths in one pool of pages."""
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,9 @@ from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, goes_by_position, placed_last, window_of
 from .._plan import Placement, reads_in_place
 from .blocks import BlockStore
-from .forms import Form, as_record, check_storage_types
-from .history import ROLLBACK
-from .pages import PAGE, PageBook, Sequence, pages_for
-from .steps import CacheCall, read_call
+from .forms import Form, as_record, check_in_range, check_storage_types
+from .pages import PAGE, Growth, PageBook, Sequence, pages_for
+from .steps import CacheCall, in_turn, read_call
 
 
 class PagedKVCache:
@@ -22,7 +22,8 @@ class PagedKVCache:
         capacity: the pool's size in tokens. A sequence takes whole pages of 32 tokens.
         dtype: as in `KVCache`.
 
-    The pool takes its heads, dims and type from the first call of `attend`.
+    The pool takes its heads, dims and type from the first call of `attend`. Calls from several
+    threads take turns.
     """
 
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves
@@ -32,7 +33,9 @@ class PagedKVCache:
         self._types = check_storage_types(dtype)
         self._store: BlockStore | None = None
         self._next_id = 0
+        self._lock = threading.RLock()
 
+    @in_turn
     def __len__(self) -> int:
         """The number of sequences."""
         return len(self._book.sequences)
@@ -41,37 +44,43 @@ class PagedKVCache:
         return f"<PagedKVCache of {len(self)} sequences, {self.free_tokens} tokens free>"
 
     @property
+    @in_turn
     def free_tokens(self) -> int:
         """The room in pages that no sequence holds, or that lie behind its latest window."""
-        return (self._book.free_pages + self._book.behind_windows({})[2]) * PAGE
+        return self._book.spare_pages * PAGE
 
+    @in_turn
     def add(self) -> int:
         """Starts an empty sequence and returns its id. Ids are never reused."""
         return self._register(Sequence())
 
+    @in_turn
     def fork(self, sequence: int) -> int:
         """Starts a sequence with the same tokens. The two share pages until one writes."""
         return self._register(self._find(sequence)[1])
 
+    @in_turn
     def free(self, sequence: int) -> None:
         """Ends a sequence, and takes back the pages that only it holds."""
-        number, found = self._find(sequence)
-        self._book.commit({number: None}, released=found.pages)
+        self._book.commit({self._find(sequence)[0]: None})
 
+    @in_turn
     def length(self, sequence: int) -> int:
         """The number of tokens in a sequence."""
         return self._find(sequence)[1].length
 
+    @in_turn
     def truncate(self, sequence: int, n: int) -> None:
         """Keeps a sequence's first `n` tokens."""
         (number, found), n = self._find(sequence), check_integer(n, "n", 0)
         if n > found.length:
             raise ValueError(f"n is {n}; expected at most the sequence's {found.length} tokens")
-        kept, released = np.split(found.pages, [pages_for(n)])
+        kept = found.pages if pages_for(n) == len(found.pages) else found.pages[: pages_for(n)]
         after = found._replace(length=n, pages=kept, earliest=min(n, found.earliest))
         after.check_serves(f"n is {n}")
-        self._book.commit({number: after}, released=released)
+        self._book.commit({number: after})
 
+    @in_turn
     def attend(
         self,
         q: Array,
@@ -95,35 +104,32 @@ class PagedKVCache:
             MemoryError: if the pool is full. Like every refusal, it leaves the cache as it was.
         """
         ids = _as_list(sequences, "sequences")
-        before = dict(map(self._find, ids))
-        if len(before) != len(ids):
+        known = self._book.sequences
+        for unknown in set(ids).difference(known):
+            self._find(unknown)
+        if len(set(ids)) != len(ids):
             raise ValueError(f"sequences is {ids}; expected each id once")
         _check_options(options)
         call = read_call(q, k, v, 0, self._types, options)
-        added = _check_counts(counts, len(ids), call)
+        added = np.array(_check_counts(counts, len(ids), call), np.int64)
         store = self._store_for(call)
-        window, kept = window_of(call.plan.options.mask)
-        for (number, old), count in zip(before.items(), added, strict=True):
-            if not count:
-                continue
-            before[number] = Sequence(old.length, old.pages, window, kept, old.length)
-            if old.window:
-                before[number].check_serves(
-                    f"sequence {number} has the mask {call.plan.options.mask!r}"
-                )
+        mask = call.plan.options.mask
+        window, kept = window_of(mask)
+        for index, old in enumerate(map(known.__getitem__, ids)):
+            if old.window and (old.window != window or old.kept != kept) and added[index]:
+                request = f"sequence {ids[index]} has the mask {mask!r}"
+                old.with_window(window, kept).check_serves(request)
 
-        after, copies, taken = self._book.grow(before, added)
+        growth = self._book.grow(ids, added, window, kept)
         # Only free pages and the spare ends of unshared ones are written before the commit below.
-        for shared, copy in copies:
+        for shared, copy in growth.copies:
             store.copy_slab(shared, copy)
-        found = _write_and_attend(call, store, after, np.array(added, np.int64))
-
+        found = _write_and_attend(call, store, growth, added)
         self._store = store
-        after = [x._replace(earliest=max(x.earliest, x.length - ROLLBACK)) for x in after]
-        released = np.array([shared for shared, _ in copies], np.int64)
-        self._book.commit(dict(zip(ids, after, strict=True)), taken=taken, released=released)
+        self._book.commit(growth.sequences, growth.taken)
         return found
 
+    @in_turn
     def __getstate__(self) -> dict[str, Any]:
         sequences = self._book.sequences
         state: dict[str, Any] = {
@@ -145,6 +151,7 @@ class PagedKVCache:
             state = _first_release_state(state)
         sequences = {number: Sequence(**x) for number, x in state["sequences"].items()}
         self._book, self._store = PageBook(state["capacity"], sequences), None
+        self._lock = threading.RLock()
         self._types, self._next_id = state["types"], state["next_id"]
         if "form" in state:
             self._store = self._new_store(Form.from_description(state["form"]))
@@ -156,6 +163,7 @@ class PagedKVCache:
                 f"PagedKVCache has no Triton kernel, and q is on {call.q.device}; "
                 "expected the CPU back end, or a KVCache"
             )
+        check_in_range(call.k, call.v, self._types)
         if self._store is None:
             return self._new_store(Form.of(call.k, call.v, self._types, call.caller))
         self._store.form.check_takes(call.k, call.v, self._types)
@@ -167,7 +175,7 @@ class PagedKVCache:
     def _register(self, sequence: Sequence) -> int:
         number = self._next_id
         self._next_id += 1
-        self._book.commit({number: sequence}, shared=sequence.pages)
+        self._book.commit({number: sequence})
         return number
 
     def _find(self, sequence: Any) -> tuple[int, Sequence]:
@@ -189,9 +197,12 @@ def _first_release_state(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_list(integers: Any, name: str) -> list[int]:
-    if not isinstance(integers, Iterable):
+    if not np.iterable(integers):
         raise TypeError(f"{name} is {integers!r}; expected a list of integers")
-    return [check_integer(value, f"an entry of {name}", 0) for value in integers]
+    found = integers.tolist() if getattr(integers, "ndim", 0) == 1 else list(integers)
+    if set(map(type, found)) == {int} and min(found) >= 0:
+        return found
+    return [check_integer(value, f"an entry of {name}", 0) for value in found]
 
 
 def _check_options(options: dict[str, Any]) -> None:
@@ -219,19 +230,14 @@ def _check_counts(counts: Iterable[int] | None, sequences: int, call: CacheCall)
     return added
 
 
-def _write_and_attend(
-    call: CacheCall, store: BlockStore, sequences: list[Sequence], added: np.ndarray
-) -> Any:
-    batch, _, tokens, _ = call.k.shape
-    lengths = np.array([sequence.length for sequence in sequences], np.int64)
+def _write_and_attend(call: CacheCall, store: BlockStore, growth: Growth, added: np.ndarray) -> Any:
+    (batch, _, tokens, _), lengths = call.k.shape, growth.lengths
     query_starts = np.concatenate([[0], added.cumsum()])
-    pages = np.concatenate([Sequence().pages, *(sequence.pages for sequence in sequences)])
+    pages = np.concatenate([Sequence().pages, *growth.pages])
     placement = Placement(
         int(lengths.max(initial=0)),
         pages=np.maximum(pages, 0),  # the mask hides a lost page, so any will do in its place
-        page_starts=np.cumsum(
-            [0, *(len(sequence.pages) for sequence in sequences)], dtype=np.int64
-        ),
+        page_starts=np.concatenate([[0], pages_for(lengths).cumsum()]),
         query_starts=query_starts if batch == 1 else None,
     )
     store.write(placement, call.k, call.v, lengths - added)

@@ -1,12 +1,15 @@
 """Which sequence holds which pages of a pool. A change happens whole or not at all."""
 
-import itertools
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from .._plan import BLOCK_KEYS
 from .blocks import blocks_for
+from .history import ROLLBACK
 
 PAGE, pages_for = BLOCK_KEYS, blocks_for  # a page is one block
 LOST = -1  # in place of a page that lay behind a window, and has been taken for another use
@@ -26,45 +29,62 @@ class Sequence(NamedTuple):
         end = max(self.earliest - self.window + 1, 0) // PAGE if self.window else 0
         return slice(min(pages_for(self.kept), end), end)
 
+    def needed_pages(self) -> np.ndarray:
+        if not self.window:
+            return self.pages
+        behind = self.behind_window()
+        return np.concatenate([self.pages[: behind.start], self.pages[behind.stop :]])
+
+    def with_window(self, window: int, kept: int) -> "Sequence":
+        """As it stands at the start of a call with that window."""
+        return Sequence(self.length, self.pages, window, kept, self.length)
+
     def check_serves(self, request: str) -> None:
-        behind = self._replace(earliest=self.length).behind_window()
-        if (
-            min(self.pages[: behind.start].min(initial=0), self.pages[behind.stop :].min(initial=0))
-            == LOST
-        ):
+        if LOST in self._replace(earliest=self.length).needed_pages():
             raise ValueError(
                 f"{request}, which needs keys that lay behind an earlier window; "
                 "the pool has since used their pages for other tokens"
             )
 
 
+_ABSENT = Sequence()
+_sequence = functools.partial(tuple.__new__, Sequence)  # from a tuple, with no Python frame
+
+
 class Growth(NamedTuple):
     """What some new tokens would do."""
 
-    sequences: list[Sequence]
+    sequences: dict[int, Sequence]
+    lengths: np.ndarray
+    pages: list[np.ndarray]
     copies: list[tuple[int, int]]  # (shared page, its copy)
-    taken: np.ndarray  # from the top of the free stack
+    taken: int  # so many pages from the top of the free stack
 
 
 class _Change(NamedTuple):
     """Values and not differences, so that applying it twice does no harm."""
 
-    sequences: dict[int, Sequence | None]
+    sequences: Mapping[int, Sequence | None]
     pages: np.ndarray
-    users: np.ndarray
+    holders: np.ndarray
+    needers: np.ndarray
+    spare: int
     still_free: int
     freed: np.ndarray
 
 
 class PageBook:
     def __init__(self, capacity: int, sequences: dict[int, Sequence]) -> None:
-        held = np.concatenate([_NO_PAGES, *(x.pages for x in sequences.values())])
-        # How many sequences hold each page.
-        self._users = users = np.bincount(held[held != LOST], minlength=capacity)
+        # For each page, how many sequences hold it, and how many have not left it behind a window.
+        self._holders, self._needers = (
+            np.bincount(_joined(map(pages_of, sequences.values())), minlength=capacity)
+            for pages_of in (_pages_of, Sequence.needed_pages)
+        )
         self._sequences = sequences
-        free = np.flatnonzero(users == 0)[::-1]
-        self._stack = np.concatenate([free, np.zeros(len(users) - len(free), np.int64)])
+        free = np.flatnonzero(self._holders == 0)[::-1]
+        self._stack = np.concatenate([free, np.zeros(capacity - len(free), np.int64)])
         self._free = len(free)  # so many pages at the bottom of the stack
+        self._spare = int((self._needers == 0).sum())
         self._pending: _Change | None = None
 
     @property
@@ -73,101 +93,111 @@ class PageBook:
         return self._sequences
 
     @property
-    def free_pages(self) -> int:
+    def spare_pages(self) -> int:
+        """How many are free, or lie behind the window of each sequence that holds them."""
         self._settle()
-        return self._free
-
-    def behind_windows(
-        self, changed: dict[int, Sequence]
-    ) -> tuple[dict[int, Sequence], np.ndarray, int]:
-        """The sequences without such pages, the pages, and how many of those no other one needs."""
-        after, released = {}, [_NO_PAGES]
-        for number, sequence in (self.sequences | changed).items():
-            behind = sequence.pages[sequence.behind_window()]
-            if behind.size and behind.max() != LOST:
-                released.append(behind[behind != LOST])
-                after[number] = sequence._replace(pages=sequence.pages.copy())
-                after[number].pages[sequence.behind_window()] = LOST
-        pages, holders = np.unique(np.concatenate(released), return_counts=True)
-        return after, np.concatenate(released), int((self._users[pages] == holders).sum())
+        return self._spare
 
     def used_pages(self) -> np.ndarray:
         self._settle()
-        return np.flatnonzero(self._users)
+        return np.flatnonzero(self._holders)
 
     @property
     def capacity(self) -> int:
-        return len(self._users)
+        return len(self._holders)
 
-    def grow(self, before: dict[int, Sequence], added: list[int]) -> Growth:
-        """Changes nothing yet, but for taking back the pages behind windows if it needs them."""
-        self._settle()
-        leaving: dict[int, list[int]] = {}  # for a page, how much of it each writer holds
-        must_copy, wanted = [], []
-        for old, count in zip(before.values(), added, strict=True):
-            copy = False
-            if count and (held := old.length % PAGE):
-                writers = leaving.setdefault(int(old.pages[-1]), [])
-                writers.append(held)
-                # The last holder needs no copy, unless it would write over another's tokens,
-                # which an interrupted call would then have lost.
-                copy = len(writers) < int(self._users[old.pages[-1]]) or held < max(writers)
-            must_copy.append(copy)
-            wanted.append(pages_for(old.length + count) - pages_for(old.length) + copy)
-        if sum(wanted) > self._free:
-            before = self._reclaim(before, sum(wanted))
+    def grow(self, numbers: list[int], added: np.ndarray, window: int, kept: int) -> Growth:
+        """Changes nothing yet, but for taking back the pages behind windows if it needs them.
 
-        taken = self._stack[self._free - sum(wanted) : self._free][::-1].copy()
-        after, copies = [], []
-        ends = itertools.accumulate(wanted)
-        for old, count, copy, fresh, end in zip(
-            before.values(), added, must_copy, wanted, ends, strict=True
-        ):
-            pages = old.pages
-            if copy:
-                copies.append((int(pages[-1]), int(taken[end - fresh])))
-            if fresh:
-                pages = np.concatenate([pages[:-1] if copy else pages, taken[end - fresh : end]])
-            after.append(old._replace(length=old.length + count, pages=pages))
-        return Growth(after, copies, taken)
+        A step may have thousands of sequences, so Python visits only those that take a page.
+        """
+        before = list(map(self.sequences.__getitem__, numbers))
+        lengths = np.array([x.length for x in before], np.int64)
+        must_copy = self._must_copy(before, lengths % PAGE * (added > 0))
+        wanted = pages_for(lengths + added) - pages_for(lengths) + must_copy
+        if (total := int(wanted.sum())) > self._free:
+            writers = zip(numbers, before, added.tolist(), strict=True)
+            self._reclaim({n: x.with_window(window, kept) for n, x, some in writers if some}, total)
+            before = list(map(self._sequences.__getitem__, numbers))
 
-    def commit(
-        self,
-        sequences: dict[int, Sequence | None],
-        *,
-        taken: np.ndarray = _NO_PAGES,
-        shared: np.ndarray = _NO_PAGES,
-        released: np.ndarray = _NO_PAGES,
-    ) -> None:
-        """Sets or ends `sequences`. Pages `taken` or `shared` gain a user; `released` lose one."""
-        still_free = self.free_pages - len(taken)
-        shared, released = shared[shared != LOST], released[released != LOST]
-        pages = users = freed = np.concatenate([taken, shared, released])
-        if len(pages):
-            gains = np.where(np.arange(len(pages)) < len(taken) + len(shared), 1, -1)
-            pages, places = np.unique(pages, return_inverse=True)
-            users = self._users[pages] + np.bincount(places, gains).astype(np.int64)
-            freed = pages[users == 0][::-1]
+        taken = self._stack[self._free - total : self._free][::-1].copy()
+        pages, copies, ends = [x.pages for x in before], [], wanted.cumsum()
+        for index in np.flatnonzero(wanted).tolist():
+            held, new = pages[index], taken[ends[index] - wanted[index] : ends[index]]
+            if must_copy[index]:
+                copies.append((int(held[-1]), int(new[0])))
+            pages[index] = np.concatenate([held[:-1] if must_copy[index] else held, new])
+
+        earliest, lengths = np.maximum(lengths, lengths + added - ROLLBACK), lengths + added
+        fields = lengths.tolist(), pages, repeat(window), repeat(kept), earliest.tolist()
+        after = zip(numbers, map(_sequence, zip(*fields, strict=False)), strict=True)
+        return Growth(dict(compress(after, added.tolist())), lengths, pages, copies, total)
+
+    def commit(self, sequences: Mapping[int, Sequence | None], taken: int = 0) -> None:
+        """Sets or ends `sequences`, which have `taken` so many pages from the free stack."""
+        known, before, after = self.sequences, [], []
+        for number, new in sequences.items():
+            old, new = known.get(number, _ABSENT), new or _ABSENT
+            if old.pages is not new.pages or (
+                (old.window or new.window) and not _same_pages_are_behind(old, new)
+            ):
+                before.append(old)
+                after.append(new)
+        pages = holders = needers = _NO_PAGES
+        if before:
+            pages = np.unique(_joined(map(_pages_of, before + after)))
+
+            def gains(pages_of: Callable[[Sequence], np.ndarray]) -> np.ndarray:
+                lost, won = (
+                    np.bincount(pages.searchsorted(_joined(map(pages_of, x))), None, len(pages))
+                    for x in (before, after)
+                )
+                return won - lost
+
+            holders = self._holders[pages] + gains(_pages_of)
+            needers = self._needers[pages] + gains(Sequence.needed_pages)
+        spare = self._spare + np.count_nonzero(self._needers[pages]) - np.count_nonzero(needers)
+        free = self._free - taken, pages[holders == 0][::-1]
         # Ctrl-C may come at any line. From this one on, the next use finishes the change.
-        self._pending = _Change(sequences, pages, users, still_free, freed)
+        self._pending = _Change(sequences, pages, holders, needers, int(spare), *free)
         self._settle()
 
-    def _reclaim(self, before: dict[int, Sequence], wanted: int) -> dict[int, Sequence]:
+    def _must_copy(self, before: list[Sequence], held: np.ndarray) -> np.ndarray:
+        """Which of them cannot write on in their last page, of which they hold `held` tokens."""
+        must_copy, writers = np.zeros(len(before), bool), np.flatnonzero(held)
+        last = np.array([before[index].pages.item(-1) for index in writers.tolist()], np.int64)
+        is_shared = self._holders[last] > 1
+        leaving: dict[int, list[int]] = {}  # for a page, how much of it each writer holds
+        for index, page in zip(writers[is_shared].tolist(), last[is_shared].tolist(), strict=True):
+            tokens = leaving.setdefault(page, [])
+            tokens.append(held[index])
+            # The last holder needs no copy, unless it would write over another's tokens,
+            # which an interrupted call would then have lost.
+            must_copy[index] = len(tokens) < self._holders[page] or held[index] < max(tokens)
+        return must_copy
+
+    def _reclaim(self, writers: dict[int, Sequence], wanted: int) -> None:
         """As late as possible, since until then a call may still widen its window."""
-        after, released, gained = self.behind_windows(before)
-        if wanted > self._free + gained:
+        after, released = {}, []
+        for number, sequence in (self._sequences | writers).items():
+            behind = sequence.behind_window()
+            if behind.start < behind.stop and sequence.pages[behind].max() != LOST:
+                released.append(sequence.pages[behind])
+                after[number] = sequence._replace(pages=sequence.pages.copy())
+                after[number].pages[behind] = LOST
+        pages, holders = np.unique(_joined(released), return_counts=True)
+        if wanted > (free := self._free + int((self._holders[pages] == holders).sum())):
             raise MemoryError(
                 f"the pool is full: this call needs {wanted} more pages of {PAGE} tokens and "
-                f"{self._free + gained} are free. Free a sequence, or use a larger capacity"
+                f"{free} are free. Free a sequence, or use a larger capacity"
             )
-        self.commit(dict(after), released=released)
-        return {number: after.get(number, sequence) for number, sequence in before.items()}
+        self.commit(after)
 
     def _settle(self) -> None:
         if (change := self._pending) is None:
             return
-        self._users[change.pages] = change.users
-        self._free = change.still_free + len(change.freed)
+        self._holders[change.pages], self._needers[change.pages] = change.holders, change.needers
+        self._spare, self._free = change.spare, change.still_free + len(change.freed)
         self._stack[change.still_free : self._free] = change.freed
         for number, sequence in change.sequences.items():
             if sequence is None:
@@ -175,3 +205,21 @@ class PageBook:
             else:
                 self._sequences[number] = sequence
         self._pending = None
+
+
+def _same_pages_are_behind(old: Sequence, new: Sequence) -> bool:
+    window = old.window
+    return (
+        window == new.window
+        and old.kept == new.kept
+        and (old.earliest - window + 1) // PAGE == (new.earliest - window + 1) // PAGE
+    )
+
+
+def _pages_of(sequence: Sequence) -> np.ndarray:
+    return sequence.pages
+
+
+def _joined(pages: Iterable[np.ndarray]) -> np.ndarray:
+    found = np.concatenate([_NO_PAGES, *pages])
+    return found[found != LOST]

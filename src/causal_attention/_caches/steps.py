@@ -1,6 +1,8 @@
 """The checks on one call of a cache."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .._arrays import Array, framework_name, is_traced, to_numpy, with_four_axes
 from .._plan import (
@@ -14,6 +16,19 @@ from .._plan import (
     run,
 )
 from .forms import StorageTypes, check_readable
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def in_turn(method: _Method) -> _Method:
+    """Runs it under its cache's `_lock`. The kernel releases the GIL in the middle of a change."""
+
+    @functools.wraps(method)
+    def locked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, locked)
 
 
 class CacheCall(NamedTuple):
@@ -32,6 +47,15 @@ class CacheCall(NamedTuple):
             return found
         as_jax = framework_named("jax").xp.asarray
         return tuple(map(as_jax, found)) if self.return_lse else as_jax(found)
+
+
+def step_form(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any:
+    """All that the checks of a plain step depend on, or None for any other call."""
+    scale = options.get("scale")
+    if len(options) != (type(scale) is float):
+        return None
+    form = framework_of(q, k, v).plain_form(q, k, v)
+    return form and (type(q), scale, form)
 
 
 def read_call(

@@ -41,9 +41,7 @@ class Pattern(NamedTuple):
 
     def is_banded(self) -> bool:
         """Whether it is the same for every query, but for a shift."""
-        return self.chunk == len(self.others) == 0 and all(
-            getattr(self, x) is None for x in OWN_ARRAYS if x != "offset"
-        )
+        return not (self.chunk or self.others or [x for x in _UNBANDED if self[x] is not None])
 
     def parts(self) -> list["Pattern"]:
         return [self._replace(others=()), *self.others] if self.others else [self]
@@ -51,6 +49,7 @@ class Pattern(NamedTuple):
 
 SIZES = ("window", "keep_first", "chunk", "ahead", "aligned", "key_count", "head_count")
 OWN_ARRAYS = tuple(name for name in Pattern._fields[:-1] if name not in SIZES)
+_UNBANDED = tuple(Pattern._fields.index(name) for name in OWN_ARRAYS if name != "offset")
 BYTES = ("bits", "dense")
 
 _PER_ROW = ("offset", "prefix")
