@@ -252,6 +252,10 @@ def _call_named(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
         return kernel(*arguments)
 
 
+def count_writes(tensor: Tensor) -> int:
+    return _attribute(tensor, "_version", "copies of a cache")  # type: ignore[no-any-return]
+
+
 def ragged_axis(jagged: Any) -> int:
     return _attribute(jagged, "_ragged_idx", "jagged tensors")  # type: ignore[no-any-return]
 

@@ -149,21 +149,26 @@ def test_integers_stay_close_and_weights_can_be_asked_for(dtype):
     torch.testing.assert_close(found.attentions, expected.attentions, atol=0.05, rtol=0)
 
 
-def test_with_gradients_on_forward_works_and_backward_is_refused():
-    ours, eager = decoder_twins("llama")
-    logits = ours(tokens(1, 9), **{CACHE: Cache(ours.config)}).logits
-    assert_close(logits, eager(tokens(1, 9)).logits)
+def test_with_a_dtype_forward_works_with_gradients_on_and_backward_is_refused():
+    ours = decoder_twins("llama")[0]
+    logits = ours(tokens(1, 9), **{CACHE: Cache(ours.config, dtype="int8")}).logits
+    with torch.no_grad():
+        assert_close(logits, ours(tokens(1, 9), **{CACHE: Cache(ours.config, dtype="int8")}).logits)
     with pytest.raises(RuntimeError, match="no gradient passes"):
         logits.sum().backward()
 
 
 @torch.no_grad()
-def test_a_compiled_model():
-    ours, eager = decoder_twins("llama")
+@pytest.mark.parametrize("part", ["model", "layers"])
+def test_a_compiled_model(part):
+    (ours, eager), graphs = twins(tiny_config("llama")), []
     torch.compiler.reset()
-    compiled, cache, ids = torch.compile(ours, backend="eager"), Cache(ours.config), tokens(1, 9)
-    found = [compiled(part, **{CACHE: cache}).logits for part in ids.split([7, 1, 1], 1)]
+    for module in [ours] if part == "model" else ours.model.layers:
+        module.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    cache, ids = Cache(ours.config), tokens(1, 9)
+    found = [ours(part, **{CACHE: cache}).logits for part in ids.split([7, 1, 1], 1)]
     assert_close(torch.cat(found, 1), eager(ids).logits)
+    assert bool(graphs) == (part == "layers")  # pieces of a model would be slower than no graph
 
 
 def test_what_it_cannot_serve_is_refused_by_name(tmp_path):

@@ -11,13 +11,14 @@ forms.py                   element types, and the arrays that files and pickles 
 from .contiguous import KVCache
 from .files import load_histories, save_histories
 from .forms import check_storage_types
-from .history import History
+from .history import History, check_rows
 from .paged import PagedKVCache
 
 __all__ = [
     "History",
     "KVCache",
     "PagedKVCache",
+    "check_rows",
     "check_storage_types",
     "load_histories",
     "save_histories",

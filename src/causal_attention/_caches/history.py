@@ -29,6 +29,12 @@ class History(NamedTuple):
     gap: int = 0  # of those, how many have no row: whole blocks
     padding: int = 0  # of the kept keys, how many are there for rows that start with padding
 
+    @classmethod
+    def starting_at(cls, key: int, types: StorageTypes, window: int) -> "History":
+        """With all the keys before `key` evicted."""
+        gap = max(key // BLOCK_KEYS - 1, 0) * BLOCK_KEYS  # storing a key may read the block before
+        return cls(types, window, length=key, dropped=key, gap=gap)
+
     @property
     def nbytes(self) -> int:
         if self.store is None:
@@ -38,7 +44,7 @@ class History(NamedTuple):
         return int(each * (self.length - self.dropped))
 
     def source(self, first_key: int = 0) -> Source:
-        """With `first_key`, which begins a block and lies past any gap, keys count from there."""
+        """Keys count from `first_key`, which lies past any gap and on the CPU begins a block."""
         placement = Placement(self.length - first_key) if first_key else self._placement()
         return self.store.source(placement, first_key and first_key - self.gap)  # type: ignore[no-any-return]
 
@@ -114,13 +120,9 @@ class History(NamedTuple):
 
     def with_rows(self, rows: Any) -> "History":
         """Batch row i is a copy of row `rows[i]`."""
-        index = to_numpy(rows, "rows")
-        if index.ndim != 1 or (index.size and not holds_integers(index)):
-            raise TypeError(f"rows is {rows!r}; expected a list of batch rows")
         if self.store is None:
             raise ValueError("rows cannot be reordered before the cache has been given tokens")
-        if index.size and not 0 <= index.min() <= index.max() < self.store.slabs:
-            raise ValueError(f"rows is {index.tolist()}; expected 0 to {self.store.slabs - 1}")
+        index = check_rows(rows, self.store.slabs)
         spans = [range(self.length - self.gap)]
         return self._replace(store=self.store.gathered(index.tolist(), spans, self.store.room))
 
@@ -216,6 +218,15 @@ class History(NamedTuple):
                 f"k is on {device or 'the CPU'}; expected {self.store.device}, as the cache is"
             )
         return self.from_contents(*self.contents(), device)  # it was loaded onto the CPU
+
+
+def check_rows(rows: Any, batch: int) -> np.ndarray:
+    index = to_numpy(rows, "rows")
+    if index.ndim != 1 or (index.size and not holds_integers(index)):
+        raise TypeError(f"rows is {rows!r}; expected a list of batch rows")
+    if index.size and not 0 <= index.min() <= index.max() < batch:
+        raise ValueError(f"rows is {index.tolist()}; expected 0 to {batch - 1}")
+    return index
 
 
 def _with_spare(tokens: int) -> int:

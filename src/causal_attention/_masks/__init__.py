@@ -17,6 +17,7 @@ drawing.py      its picture in a notebook
 
 from .bounds import Bounds, as_arrays, visible_to, visible_within
 from .derived import (
+    after_hidden_keys,
     fingerprint,
     first_real_keys,
     goes_by_position,
@@ -59,6 +60,7 @@ __all__ = [
     "Bounds",
     "Mask",
     "Namespace",
+    "after_hidden_keys",
     "as_arrays",
     "bidirectional",
     "causal",

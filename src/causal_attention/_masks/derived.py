@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .bounds import Bounds, tiles_within
+from .bounds import Bounds, as_arrays, tiles_within, visible_within
 from .mask import Mask, build_mask, lower, with_values
 from .pattern import Pattern
 
@@ -75,6 +75,20 @@ def within_sequences(mask: Mask, query_edges: Any, key_edges: Any, aligned: bool
     return build_mask(
         mask._pattern._replace(query_edges=query_edges, key_edges=key_edges, aligned=int(aligned))
     )
+
+
+def after_hidden_keys(mask: Mask, queries: int, keys: int, hidden: int) -> Mask:
+    """The same visibility, with so many more keys in front that no query sees."""
+    bounds = lower(mask, queries, keys)
+    if bounds.tiles is not None or bounds.kept:
+        visible = visible_within(bounds, slice(0, queries), slice(0, keys))
+        return Mask.from_dense(np.pad(visible, [(0, 0)] * 3 + [(hidden, 0)]))
+    if isinstance(bounds.start, int) and bounds.start >= 0:
+        return Mask(mask._pattern._replace(offset=bounds.position + hidden))
+    start, stop, position, _, expiry, *_ = as_arrays(bounds, queries)
+    start, stop = (np.clip(bound, 0, keys) + hidden for bound in (start, stop))
+    expiry = None if expiry is None else np.pad(expiry, [(0, 0), (hidden, 0)])
+    return Mask(Pattern(start=start, stop=stop, positions=position + hidden, expiry=expiry))
 
 
 def part_of(bounds: Bounds, queries: slice, keys: slice) -> Mask:

@@ -1,141 +1,27 @@
 """A transformers cache on our storage."""
 
+import contextlib
 import copy
-import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 from transformers import cache_utils
 
 from .._caches import History, check_storage_types, load_histories, save_histories
-from .._plan import BLOCK_KEYS
-from .._shapes import check_arrays
-from .._torch_internals import is_recording, outside_graph
-from .._versions import at_least, require
-from ._cached import CachedPair, detached
+from .._torch_internals import outside_graph
+from .._versions import require
+from ._cache_layer import KIND, check_tokens, refuse_tracing
+from ._cache_layer import Layer as Layer  # pickles name it here
 from ._documents import STARTS
+from ._origin import Origin, check_same, describe_model
+from ._repeats import check_tokens_are_new
 
-_KIND = "causal_attention.transformers.Cache"
 _CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
 _DUMMY = getattr(cache_utils, "DummyLayer", None)  # without it, such layers are left off the end
 _OURS = ("full_attention", "sliding_attention", "chunked_attention")
 _THEIRS = ("dummy", "conv", "linear_attention")  # they hold no keys
-# Older releases tell `crop` the length to keep, and give no notice that it will be called.
-_CROPS_UNANNOUNCED = not at_least("transformers", "5.15")
-
-
-class Layer(cache_utils.CacheLayerMixin):
-    is_croppable = True
-
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self.is_sliding = bool(history.window)
-        self.record_past = False  # whether tokens behind the window wait for the next `crop`
-        self._uncut: History | None = None  # with all that the last step saw, for such a `crop`
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"contents": self.history.contents(), "record_past": self.record_past}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Layer.__init__(self, History.from_contents(*state["contents"]))
-        self.record_past = state["record_past"]
-
-    def __deepcopy__(self, memo: Any) -> "Layer":
-        twin = Layer(copy.deepcopy(self.history))
-        twin.record_past = self.record_past
-        return twin
-
-    @property
-    def is_initialized(self) -> bool:
-        return self.history.store is not None
-
-    @property
-    def keys(self) -> Tensor | None:
-        return self.history.read()[0] if self.is_initialized else None
-
-    @property
-    def values(self) -> Tensor | None:
-        return self.history.read()[1] if self.is_initialized else None
-
-    def lazy_initialization(self, *states: Tensor) -> None:
-        """The first tokens give the shapes."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        if is_recording():
-            return _update_outside_graph(self, key_states, value_states)
-        first_key = self._first_key()
-        history = self.history.extended(key_states, value_states)
-        self._adopt(history)
-        if _CROPS_UNANNOUNCED and history.window:
-            self._uncut = history
-        pair = CachedPair(
-            functools.partial(history.source, first_key), functools.partial(history.read, first_key)
-        )
-        if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
-            return tuple(detached(x, key_states, value_states) for x in pair.copies())
-        return pair.stand_ins(key_states, value_states, history.length - first_key)
-
-    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        if isinstance(query_length, Tensor):  # up to transformers 5.3, the queries' positions
-            query_length = query_length.shape[0]
-        return self.history.length - self._first_key() + query_length, self._first_key()
-
-    def get_seq_length(self) -> int:
-        return self.history.length
-
-    def get_max_length(self) -> int:
-        return self.history.window or -1
-
-    get_max_cache_shape = get_max_length  # its earlier name
-
-    def activate_past_recording(self, **_: Any) -> None:
-        self.record_past = True
-
-    def crop(self, tokens_to_remove: int) -> None:
-        request = f"crop({tokens_to_remove}) comes without activate_past_recording()"
-        if _CROPS_UNANNOUNCED and tokens_to_remove >= 0:
-            tokens_to_remove = min(tokens_to_remove - self.history.length, 0)
-        if tokens_to_remove > 0:
-            raise ValueError(f"tokens_to_remove is {tokens_to_remove}; expected 0 or less")
-        length = max(self.history.length + int(tokens_to_remove), 0)
-        self._adopt((self._uncut or self.history).truncated(length, request), keeps_past=False)
-
-    def reset(self) -> None:
-        self._adopt(History(self.history.types, self.history.window))
-
-    def reorder_cache(self, beam_idx: Any) -> None:
-        if self.is_initialized:
-            self.history, self._uncut = self.history.with_rows(beam_idx), None
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.is_initialized:
-            self.reorder_cache(self._rows()[torch.as_tensor(indices).cpu()])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.is_initialized:
-            self.reorder_cache(self._rows().repeat_interleave(repeats))
-
-    def _rows(self) -> Tensor:
-        return torch.arange(self.history.store.slabs, device="cpu")
-
-    def _first_key(self) -> int:
-        """That of the block which the next query's window begins in. The mask hides the rest."""
-        length, window = self.history.length, self.history.window
-        return max(length - window + 1, 0) // BLOCK_KEYS * BLOCK_KEYS if window else 0
-
-    def _adopt(self, history: History, keeps_past: bool = True) -> None:
-        if history.window and history.store and not (keeps_past and self.record_past):
-            history = history.without_keys_before(history.length - history.window + 1)
-        self.history, self._uncut = history, None
-
-
-@outside_graph
-def _update_outside_graph(layer: Layer, key_states: Tensor, value_states: Tensor) -> Any:
-    if is_recording():
-        raise TypeError(f"the model is being traced; {_KIND} expects to run outside any graph")
-    return layer.update(key_states, value_states)
 
 
 class Cache(transformers.Cache):
@@ -150,13 +36,16 @@ class Cache(transformers.Cache):
     """
 
     __module__ = "causal_attention.transformers"  # pickles name it so, wherever its file moves
+    _origin: Origin | None = None  # the first model that ran on its tokens
+    _awaits_check = False  # it comes from a file or a pickle, and has not met a model since
+    _is_torn = False  # a call failed after it had changed a recurrent state
 
     def __init__(self, config: Any, *, dtype: Any = None) -> None:
         if not isinstance(config, _CONFIG):
             raise TypeError(f"config is a {type(config).__name__}; expected model.config")
         if config.is_encoder_decoder:
             raise ValueError(
-                f"{config.model_type} has an encoder and a decoder; {_KIND} expects a decoder alone"
+                f"{config.model_type} has an encoder and a decoder; {KIND} expects a decoder alone"
             )
         self._config = config.get_text_config(decoder=True)
         types = check_storage_types(dtype)
@@ -169,7 +58,7 @@ class Cache(transformers.Cache):
                 layers.append(transformers.DynamicCache(config=self._config).layers[len(layers)])
             else:
                 raise ValueError(
-                    f"{config.model_type} has {kind} layers, which {_KIND} cannot serve; "
+                    f"{config.model_type} has {kind} layers, which {KIND} cannot serve; "
                     f"expected {', '.join(_OURS + _THEIRS[1:])}"
                 )
         super().__init__(layers=layers)
@@ -179,6 +68,30 @@ class Cache(transformers.Cache):
         """The bytes of the keys and values held, scales included."""
         return sum(layer.history.nbytes for layer in self.layers if isinstance(layer, Layer))
 
+    @property
+    def max_cache_len(self) -> int:
+        """PEFT asks this of any cache but a `DynamicCache`."""
+        return max(x.get_max_length() for x in self.layers if isinstance(x, Layer))
+
+    def __iter__(self) -> Iterator[Any]:
+        return transformers.DynamicCache.__iter__(self)  # type: ignore[arg-type,no-any-return]
+
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        self._change_all(super().crop, *args, **kwargs)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self._change_all(super().reorder_cache, beam_idx)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self._change_all(super().batch_select_indices, indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_all(super().batch_repeat_interleave, repeats)
+
+    def reset(self) -> None:
+        self._change_all(super().reset)
+        self._is_torn = False
+
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> Any:
@@ -186,16 +99,14 @@ class Cache(transformers.Cache):
         if self._config is not None and self._config._attn_implementation != "causal_attention":
             raise ValueError(
                 f"{self._config.model_type} runs with attn_implementation="
-                f"{self._config._attn_implementation!r}, which would copy {_KIND} at every token; "
+                f"{self._config._attn_implementation!r}, which would copy {KIND} at every token; "
                 'expected "causal_attention", after causal_attention.transformers.register()'
             )
         return self.layers[layer_idx].update(key_states, value_states)
 
     def append(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
         """Stores one layer's (batch, KV heads, tokens, dim) keys and values."""
-        check_arrays(k, k, v)
-        if not isinstance(k, Tensor) or k.ndim != 4:
-            raise TypeError("k is not a 4-D tensor; expected (batch, KV heads, tokens, dim)")
+        check_tokens(k, v)
         self._layer(layer_idx).update(k.detach(), v.detach())
 
     def read(self, layer_idx: int | None = None) -> Any:
@@ -221,12 +132,12 @@ class Cache(transformers.Cache):
                     f"layer {index} holds a recurrent state, which cannot be saved; "
                     "expected attention layers alone"
                 )
-        save_histories(path, _KIND, [getattr(layer, "history", None) for layer in self.layers])
+        save_histories(path, KIND, [getattr(layer, "history", None) for layer in self.layers])
 
     @classmethod
     def load(cls, path: Any, config: Any = None) -> "Cache":
         """The cache that `save` wrote. With `config`, one for other layers is refused."""
-        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in load_histories(path, _KIND)]
+        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in load_histories(path, KIND)]
         while layers and layers[-1] is None:
             layers.pop()
         if config is None:
@@ -244,15 +155,82 @@ class Cache(transformers.Cache):
         return cache
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
-        twin = copy.copy(self)  # it goes on following the model's own config
-        twin.layers = copy.deepcopy(self.layers, memo)
+        twin = type(self).__new__(type(self))
+        # It goes on following the model's own config.
+        vars(twin).update(vars(self), layers=copy.deepcopy(self.layers, memo))
         return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _awaits_check=True)
+
+    @outside_graph
+    def _serve(self, model: Any, given: dict[str, Any], run: Callable[..., Any], *args: Any) -> Any:
+        """One call of a model, which adds its tokens to all the layers or to none.
+
+        It is never compiled: a graph would break twice in each layer, and be slower than none.
+        """
+        refuse_tracing()
+        if self._is_torn:
+            raise ValueError(
+                "an earlier call failed half way through the model, and a recurrent state cannot "
+                "be put back. Call reset(), and feed the tokens again"
+            )
+        ours = [x for x in self.layers if isinstance(x, Layer)]
+        held = max((x.get_seq_length() for x in ours), default=0)
+        check_tokens_are_new(held, given)
+        origin = self._origin
+        if self._awaits_check or not held or origin is None:
+            origin = describe_model(model)
+            if held and self._origin is not None:
+                check_same(self._origin, origin, "the loaded cache")
+        for layer in ours:
+            layer.finish_reordering()
+        lengths = self._recurrent_lengths()
+        try:
+            with self._undone_on_failure(ours):
+                self._origin, self._awaits_check = origin, False
+                return run(*args)
+        except BaseException:
+            self._is_torn = None in lengths or lengths != self._recurrent_lengths()
+            raise
+
+    def _recurrent_lengths(self) -> list[int | None]:
+        theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not _DUMMY)
+        return [int(x.get_seq_length()) if hasattr(x, "get_seq_length") else None for x in theirs]
+
+    def _change_all(self, change: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._undone_on_failure(self.layers):
+            change(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self, layers: list[Any]) -> Iterator[None]:
+        before = [(self, dict(vars(self)))] + [(x, _attributes_of(x)) for x in layers]
+        try:
+            yield
+        except BaseException:
+            for owner, attributes in before:
+                owner.__dict__ = attributes
+            raise
 
     def _layer(self, layer_idx: int) -> Layer:
         layer = self.layers[layer_idx]
         if not isinstance(layer, Layer):
             raise ValueError(f"layer_idx is {layer_idx}; expected a layer with keys of its own")
         return layer
+
+
+def _attributes_of(layer: Any) -> dict[str, Any]:
+    if isinstance(layer, Layer):
+        return dict(vars(layer))
+    # A recurrent layer changes its dictionaries and its count in place.
+    return {
+        name: x.clone()
+        if isinstance(x, Tensor) and not x.ndim
+        else copy.copy(x)
+        if isinstance(x, (dict, list))
+        else x
+        for name, x in vars(layer).items()
+    }
 
 
 def _layer_kinds(config: Any) -> list[tuple[str, dict[str, Any]]]:

@@ -27,7 +27,7 @@ _OTHER_SEQUENCE = ("encoder_hidden_states", "cross_attention_states")
 
 class ModelCall:
     def __init__(self, config: Any, given: dict[str, Any], packing: Packing) -> None:
-        self.config, self.packing = config, packing
+        self.config, self.packing, self.cache = config, packing, _cache_in(given)
         self.has_cross_attention = any([given.get(x) is not None for x in _OTHER_SEQUENCE])  # noqa: C419
         self.attention_mask = given.get("attention_mask")
         self.last_mask: ModelMask | None = None  # it has the documents
@@ -135,6 +135,12 @@ def _watch(model_class: Any) -> None:
         if not is_ours(self):
             return forward(self, *args, **kwargs)
         given = {**dict(zip(parameters, args)), **kwargs}  # noqa: B905
+        cache, outer = _cache_in(given), current_call()
+        if hasattr(cache, "_serve") and (outer is None or outer.cache is not cache):  # our own
+            return cache._serve(self, given, run, self, given, args, kwargs)
+        return run(self, given, args, kwargs)
+
+    def run(self: Any, given: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = _read_call(self.config, given)
         # For a static cache, `generate` makes the masks ahead of the call.
         if isinstance(made := kwargs.get("attention_mask"), dict):

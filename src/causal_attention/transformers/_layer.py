@@ -73,6 +73,8 @@ def attention_forward(
     q, k, v = read_inputs(query, key, value)
     source = Source(k, v) if pair is None else pair.source()
     keys = source.k.shape[2] if source.placement is None else source.placement.keys
+    hidden = 0 if pair is None else pair.hidden
+    keys -= hidden
     if q.shape[0] == 1 != k.shape[0]:  # learned queries serve the whole batch
         q = q.expand(k.shape[0], -1, -1, -1)
 
@@ -93,7 +95,8 @@ def attention_forward(
         and s_aux is position_bias is cu_seq_lens_q is cu_seq_lens_k is positions is None
         and not is_watched()
     ):
-        form = keys, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, scaling, softcap, dropout
+        shapes = keys, hidden, q.shape, k.shape, v.shape
+        form = shapes, q.dtype, k.dtype, v.dtype, scaling, softcap, dropout
     if form and (planned := attention_mask.planned) and planned[0] == form:  # type: ignore[union-attr]
         plan = planned[1]
     else:
@@ -112,6 +115,8 @@ def attention_forward(
         if position_bias is not None:
             bias = position_bias if bias is None else position_bias + bias
         plan = make_plan(q, k, v, Options(mask, scaling, softcap, None, s_aux, bias, dropout), keys)
+        if pair is not None and hidden:
+            plan = pair.for_source(plan)
         if form:
             attention_mask.planned = form, plan  # type: ignore[union-attr]
 
@@ -159,6 +164,8 @@ def _read_attention_mask(
         if given.fits(*shape[2:]):
             return _packed(given, packing, shape), None
         given = given.visible()  # it may still broadcast
+        if shape[2] == 1 and not is_watched() and given.all():
+            return EVERY_KEY, None  # eviction may leave each layer with a length of its own
     check_dense(given, "attention_mask", shape, q)
     mask, bias = split_dense(given[(None,) * (4 - given.ndim)], *shape[2:])
     return _within_sequences(mask, packing, shape), bias
