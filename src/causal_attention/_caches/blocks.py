@@ -27,7 +27,8 @@ _MOVED_BYTES = 1 << 18  # how much of a growing store is held twice
 
 
 def blocks_for(tokens: _Count) -> _Count:
-    return -(-tokens // BLOCK_KEYS)
+    blocks: _Count = -(-tokens // BLOCK_KEYS)
+    return blocks
 
 
 class BlockStore:

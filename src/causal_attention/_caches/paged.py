@@ -199,7 +199,7 @@ def _first_release_state(old: dict[str, Any]) -> dict[str, Any]:
 def _as_list(integers: Any, name: str) -> list[int]:
     if not np.iterable(integers):
         raise TypeError(f"{name} is {integers!r}; expected a list of integers")
-    found = integers.tolist() if getattr(integers, "ndim", 0) == 1 else list(integers)
+    found = integers.tolist() if isinstance(integers, np.ndarray) else list(integers)
     if set(map(type, found)) == {int} and min(found) >= 0:
         return found
     return [check_integer(value, f"an entry of {name}", 0) for value in found]

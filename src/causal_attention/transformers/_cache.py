@@ -74,7 +74,7 @@ class Cache(transformers.Cache):
         return max(x.get_max_length() for x in self.layers if isinstance(x, Layer))
 
     def __iter__(self) -> Iterator[Any]:
-        return transformers.DynamicCache.__iter__(self)  # type: ignore[arg-type,no-any-return]
+        return transformers.DynamicCache.__iter__(self)  # type: ignore[no-any-return]
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         self._change_all(super().crop, *args, **kwargs)
@@ -157,11 +157,11 @@ class Cache(transformers.Cache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         twin = type(self).__new__(type(self))
         # It goes on following the model's own config.
-        vars(twin).update(vars(self), layers=copy.deepcopy(self.layers, memo))
+        twin.__dict__ = self.__dict__ | {"layers": copy.deepcopy(self.layers, memo)}
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _awaits_check=True)
+        self.__dict__ = state | {"_awaits_check": True}
 
     @outside_graph
     def _serve(self, model: Any, given: dict[str, Any], run: Callable[..., Any], *args: Any) -> Any:

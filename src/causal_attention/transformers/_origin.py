@@ -22,8 +22,8 @@ _STEP = 2_654_435_761  # a prime, so that the samples fall in all rows and colum
 
 def describe_config(config: Any) -> Origin:
     """In terms that stay the same from one release of transformers to the next."""
-    found = {name: x for key, name in _SIZES.items() if type(x := vars(config).get(key)) is int}
-    found = {"family": config.model_type, **found}
+    sizes = {name: x for key, name in _SIZES.items() if type(x := vars(config).get(key)) is int}
+    found: Origin = {"family": config.model_type, **sizes}
     if "heads" not in found and type(heads := getattr(config, "num_attention_heads", None)) is int:
         found["heads"] = heads  # the config has a name of its own for it
     rotary = [x for x in vars(config).items() if x[0].startswith(("rope_", "rotary_"))]
