@@ -29,6 +29,8 @@ enum class Type : std::int32_t {
   int32 = CA_INT32,
   boolean = CA_BOOL,
   lowered_mask = CA_LOWERED_MASK,
+  q8_0 = CA_Q8_0,
+  q4_0 = CA_Q4_0,
   uint8,  // the rest are private: bytes, and the integers of our caches
   int8,
   int4,
@@ -41,7 +43,8 @@ struct TypeInfo {
 constexpr TypeInfo kTypes[] = {{"absent", 0},   {"float64", 64},  {"float32", 32},
                                {"float16", 16}, {"bfloat16", 16}, {"int64", 64},
                                {"int32", 32},   {"bool", 8},      {"a lowered mask", 0},
-                               {"uint8", 8},    {"int8", 8},      {"int4", 4}};
+                               {"q8_0", 8},     {"q4_0", 4},      {"uint8", 8},
+                               {"int8", 8},     {"int4", 4}};
 
 constexpr const char* name_of(Type type) { return kTypes[static_cast<int>(type)].name; }
 constexpr int bits_of(Type type) { return kTypes[static_cast<int>(type)].bits; }
@@ -49,6 +52,14 @@ constexpr int size_of(Type type) { return bits_of(type) / 8; }
 constexpr bool is_float(Type type) { return Type::float64 <= type && type <= Type::bfloat16; }
 constexpr bool is_integer(Type type) { return type == Type::int64 || type == Type::int32; }
 constexpr bool is_quantised(Type type) { return type == Type::int8 || type == Type::int4; }
+
+// ggml's types. A group is a float16 scale and then its integers. Byte i of a q4_0 group holds
+// element i in its low half and element i + 16 in its high half, each plus 8.
+constexpr bool is_grouped(Type type) { return type == Type::q8_0 || type == Type::q4_0; }
+constexpr int kGroupColumns = 32, kGroupScaleBytes = 2;
+constexpr int group_bytes(Type type) {
+  return kGroupScaleBytes + kGroupColumns * bits_of(type) / 8;
+}
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -71,8 +82,9 @@ struct Tensor {
   static Tensor contiguous(const void* data, Type type, Index a, Index b = 1, Index c = 1,
                            Index d = 1) {
     Tensor tensor{static_cast<char*>(const_cast<void*>(data)), type, {a, b, c, d}};
-    std::uint64_t stride = size_of(type);  // may wrap, for lengths that the checks refuse
-    for (int axis = 3; axis >= 0; stride *= tensor.shape[axis--]) {
+    tensor.strides[3] = d == 1 ? 0 : size_of(type);
+    std::uint64_t stride = tensor.row_bytes();  // may wrap, for lengths that the checks refuse
+    for (int axis = 2; axis >= 0; stride *= tensor.shape[axis--]) {
       tensor.strides[axis] = tensor.shape[axis] == 1 ? 0 : stride;
     }
     return tensor;
@@ -80,6 +92,13 @@ struct Tensor {
 
   explicit operator bool() const { return type != Type::absent; }
   bool is_empty() const { return !(shape[0] && shape[1] && shape[2] && shape[3]); }
+
+  // Of the last axis, if it has no gaps.
+  Index row_bytes() const {
+    const std::uint64_t columns = shape[3];
+    return is_grouped(type) ? columns / kGroupColumns * group_bytes(type) : columns * size_of(type);
+  }
+  bool has_dense_rows() const { return is_grouped(type) || strides[3] == size_of(type); }
 
   char* at(Index a, Index b = 0, Index c = 0, Index d = 0) const {
     return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
@@ -131,7 +150,7 @@ struct Bounds {
 // K or V, (slabs, KV heads, rows, dim). A slab is a batch row or a page. In a cache of our own the
 // rows lie in blocks, and strides[2] is then from one block to the next.
 struct Stored : Tensor {
-  Index block_bytes = 0;
+  Index block_bytes = 0, matrix_bytes = 0;  // see BlockSize
 
   bool in_blocks() const { return block_bytes; }
   int dim() const { return static_cast<int>(shape[3]); }
@@ -141,16 +160,19 @@ struct Stored : Tensor {
   }
 };
 
-// The sizes of a block of K or of V: a matrix, and then any scales.
+// The sizes of a block of K or of V. sources/key_blocks.hpp describes it.
 struct BlockSize {
   int rows, columns;
-  Index stride, bytes;
+  Index stride, matrix_bytes, bytes;
 
   BlockSize(const Stored& stored, bool of_keys)
       : rows(of_keys ? stored.dim() : kBlockKeys),
         columns(of_keys ? kBlockKeys : stored.dim()),
         stride(ceil_div(columns * bits_of(stored.type), 8)),
-        bytes(rows * stride + (is_quantised(stored.type) ? 2 * kBlockKeys : 0)) {}
+        matrix_bytes(rows * stride),
+        bytes(matrix_bytes) {
+    if (is_quantised(stored.type)) bytes += 2 * kBlockKeys + (of_keys ? 2 * rows + kBlockKeys : 0);
+  }
 };
 
 // Where key j lies: in row j, in a page, or, past the first `kept`, `dropped` rows earlier.

@@ -36,8 +36,12 @@ enum ca_type {
   CA_BFLOAT16,
   CA_INT64,
   CA_INT32,
-  CA_BOOL,        /* one byte */
-  CA_LOWERED_MASK /* made by `ca_lower_mask` */
+  CA_BOOL,         /* one byte */
+  CA_LOWERED_MASK, /* made by `ca_lower_mask` */
+  /* For k and v in ca_forward: ggml's types. A row is groups of 32 elements, end to end, and each
+   * group begins with its scale. shape[3] counts elements, and strides[3] is ignored. */
+  CA_Q8_0,
+  CA_Q4_0
 };
 
 /* Element (a, b, c, d) lies at `data` plus each index times its stride, in bytes. An array of fewer
@@ -51,7 +55,7 @@ typedef struct ca_array {
 } ca_array;
 
 enum ca_precision {
-  CA_PRECISION_AUTO,    /* the library's choice for the arrays' types */
+  CA_PRECISION_AUTO,    /* as HIGHEST, but decode multiplies an integer k and v as they are */
   CA_PRECISION_HIGHEST, /* every product in float32 or wider */
   CA_PRECISION_HIGH     /* products in 16 bits, where that is faster */
 };

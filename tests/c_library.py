@@ -11,6 +11,7 @@ from causal_attention import get_library
 OK, INVALID, NO_MEMORY, STOPPED = range(4)
 ALL = 2**63 - 1
 TYPES = [None, "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"]
+GROUPED = {"q8_0": 9, "q4_0": 10}
 
 Job = CFUNCTYPE(None, c_void_p, c_int32)
 Run = CFUNCTYPE(None, c_void_p, c_int32, Job, c_void_p)
@@ -32,6 +33,20 @@ def describe(x):
         x.shape + (1,) * missing,
         x.strides + (0,) * missing,
     )
+
+
+def grouped(x, name):
+    """Floats in one of ggml's types: the bytes, their description, and their values."""
+    groups = x.reshape(*x.shape[:3], -1, 32)
+    most = 127 if name == "q8_0" else 7
+    scales = (np.abs(groups).max(-1, keepdims=True) / most).astype(np.float16)
+    integers = np.nan_to_num(groups / scales).round().clip(-most - 1, most).astype(np.int8)
+    values = (integers * scales.astype(np.float32)).reshape(x.shape)
+    if name == "q4_0":
+        integers = (integers[..., :16] + 8) | (integers[..., 16:] + 8) << 4
+    rows = np.concatenate([scales.view(np.int8), integers], -1).reshape(*x.shape[:3], -1)
+    rows = rows.swapaxes(1, 2).copy().swapaxes(1, 2)  # token-major, as llama.cpp has them
+    return rows, Array(rows.ctypes.data, GROUPED[name], x.shape, rows.strides), values
 
 
 class Sized(ctypes.Structure):

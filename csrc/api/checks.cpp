@@ -17,6 +17,9 @@ const Extras& extras_of(const ca_call& given) {
 Stored read_stored(const ca_array& array, const Extras::Blocks& blocks, const char* name,
                    bool of_keys) {
   const Expect expect(array, name);
+  if (is_grouped(static_cast<Type>(array.type)))
+    return {
+        expect.that(array.shape[3] % kGroupColumns == 0, "has a dim that is no multiple of 32")};
   if (blocks.element == Type::absent) return {expect.of_floats()};
   require(is_float(blocks.element) || is_quantised(blocks.element), name,
           "has blocks of a wrong type");
@@ -25,6 +28,7 @@ Stored read_stored(const ca_array& array, const Extras::Blocks& blocks, const ch
   stored.shape[2] *= kBlockKeys;
   stored.shape[3] = within(blocks.dim, 1, kMostDim, "the dim of a block");
   stored.block_bytes = BlockSize(stored, of_keys).bytes;
+  stored.matrix_bytes = BlockSize(stored, of_keys).matrix_bytes;
   expect.of(Type::uint8).shaped({kAny, kAny, kAny, stored.block_bytes}).with_contiguous_rows();
   return stored;
 }
@@ -224,6 +228,7 @@ Gradients check_backward(const ca_call* call_pointer, const ca_gradients* pointe
               !source.k.in_blocks() && source.keys == source.k.shape[2],
           "ca_backward",
           "takes no pages, key_counts or query_starts; start and stop can say the same");
+  Expect(given.k, "k").of_floats(), Expect(given.v, "v").of_floats();
   const auto [batch, heads, queries, dim] = call.q.shape;
   const Type sums = call.sum_type();
   const auto summed = [&](const ca_array& array, const char* name, const Tensor& input,

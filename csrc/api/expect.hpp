@@ -146,7 +146,8 @@ class Expect {
     for (int axis = 0; axis < 4; ++axis) {
       const Index length = tensor_.shape[axis] = array.shape[axis];
       require(length >= 0, name_, "has a negative length");
-      tensor_.strides[axis] = length == 1 ? 0 : array.strides[axis];
+      const bool is_unused = length == 1 || (axis == 3 && is_grouped(tensor_.type));
+      tensor_.strides[axis] = is_unused ? 0 : array.strides[axis];
       elements *= static_cast<double>(std::max<Index>(length, 1));
       bytes += static_cast<double>(length) * std::abs(static_cast<double>(tensor_.strides[axis]));
     }

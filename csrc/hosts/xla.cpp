@@ -120,7 +120,9 @@ struct XlaCall : ca_call {
           traced.type == CA_FLOAT64 ? first_bytes<double>(traced) : first_bytes<float>(traced);
     }
     scale = &numbers_.scale, softcap = numbers_.softcap;
-    precision = numbers_.precision ? int(numbers_.precision) : default_precision.load();
+    // As `in_force` in _precision.py.
+    precision =
+        numbers_.precision ? std::max(int(numbers_.precision), 0) : default_precision.load();
     extras_.dropout = numbers_.dropout, extras_.weights_only = weights_only;
     if (extras_.dropout) extras_.seed = first_bytes<std::uint64_t>(given["seed"]);
   }

@@ -19,7 +19,7 @@ inline Index most_heads_in_group(const Call& call) {
   if (call.bounds.differ_by_head()) return 1;  // all follow the first one's keys
   Index heads = call.kv_heads();
   for (const Stored* stored : {&call.source.k, &call.source.v}) {
-    const Index row_bytes = stored->shape[3] * stored->strides[3];
+    const Index row_bytes = stored->has_dense_rows() ? stored->row_bytes() : 0;
     if (stored->in_blocks() || row_bytes <= 0 || stored->strides[1] != row_bytes) return 1;
     heads = std::clamp<Index>(kMostBytes / row_bytes, 1, heads);
   }

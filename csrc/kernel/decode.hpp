@@ -8,7 +8,7 @@
 // P, the product's class, works on one KV head, and provides:
 //
 //   Sum                                  the type of the sums
-//   static serves(call)
+//   static serves(call, place)
 //   P(call, scores, sums)                `scores` later holds the weights; `sums` are one tile's
 //   take_queries(rows, queries)          as [column][lane]
 //   score(run, ahead)
@@ -201,7 +201,7 @@ class alignas(kCacheLine) Decode final : public KeyLoop {
 template <class P>
 constexpr ForwardPass<typename P::Sum> kDecode{
     [](const Call& call, const BlockPlace& place) {
-      return is_for_decode<typename P::Sum>(call, place.rows) && P::serves(call);
+      return is_for_decode<typename P::Sum>(call, place.rows) && P::serves(call, place);
     },
     [](ForwardBlock<typename P::Sum>& block) -> std::unique_ptr<KeyLoop> {
       return std::make_unique<Decode<P>>(block);

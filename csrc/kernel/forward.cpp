@@ -87,10 +87,14 @@ class Worker {
   }
 
   void finish(PartialSums<T>& sums, Runner& runner) {
-    if (!block_.make_room(sums)) {
+    if (block_.make_room(sums)) {
+      PartialSums<T> first(block_.panels.capacity(), block_.call.value_dim());
+      std::swap(first, sums);
+      if (!sum_segments(runner, kNoneFollows)) return;
+      block_.take_cured_rows(block_.total, first);
+      block_.write(first);
+    } else {
       block_.write(sums);
-    } else if (sum_segments(runner, kNoneFollows)) {
-      block_.write(block_.total);
     }
     if (block_.call.weights_only) loop_->write_weights(runner);
   }

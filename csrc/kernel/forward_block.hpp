@@ -34,7 +34,7 @@ class alignas(kCacheLine) ForwardBlock {
 
   // Values are summed before the division, so huge ones can overflow though their mean would not.
   // If a row's may have, this raises its maximum for a second pass, in which its weights add up to
-  // less than 1. The other rows will get the same bits again.
+  // less than 1.
   bool make_room(const PartialSums<T>& sums) {
     for (int i = 0; i < panels.size(); ++i) {
       for (int lane = 0; lane < panels[i].lanes(); lane += kLanes<T>) {
@@ -55,6 +55,22 @@ class alignas(kCacheLine) ForwardBlock {
       }
     }
     return has_least_maxima_;
+  }
+
+  // Only rows that had overflowed. Those that saw a NaN or an infinity keep their bits.
+  void take_cured_rows(const PartialSums<T>& second, PartialSums<T>& sums) {
+    for (int i = 0; i < panels.size(); ++i) {
+      for (int lane = 0; lane < panels[i].rows; ++lane) {
+        const int end = call.value_dim() * kPanel<T>;
+        bool is_cured = false;
+        for (int at = lane; at < end; at += kPanel<T>)
+          is_cured |= !std::isfinite(sums.values(i)[at]) && std::isfinite(second.values(i)[at]);
+        if (!is_cured) continue;
+        for (int at = lane; at < end; at += kPanel<T>) sums.values(i)[at] = second.values(i)[at];
+        sums.row_max(i)[lane] = second.row_max(i)[lane];
+        sums.row_sum(i)[lane] = second.row_sum(i)[lane];
+      }
+    }
   }
 
   // Divides, and writes out, lse and stats.

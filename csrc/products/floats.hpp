@@ -23,7 +23,26 @@ class FloatProduct {
     const int begin = scores.keys().begin;
     set_to_dots(scores, begin, scores.ranges(), call_.dim(), tile_.keys().by_key(begin),
                 queries_[index], prefetch);
-    if (const T* scales = tile_.keys().scales()) scores.scale_by_key(scales);
+    if (const T* scales = tile_.keys().scales()) {
+      scores.scale_by_key(scales);
+      add_centres(scores, index);
+    }
+  }
+
+  // Adds q . centre to the scores of centred keys.
+  NOINLINE void add_centres(ScoreTile<T>& scores, int index) {
+    const TileKeys keys = scores.keys();
+    for (int begin = keys.begin, end; begin < keys.end; begin = end) {
+      end = std::min(keys.end, (begin / kBlockKeys + 1) * kBlockKeys);
+      const Centre<T>& centre = tile_.centre_for(begin);
+      for (int lane = 0; lane < scores.panel().lanes(); lane += kLanes<T>) {
+        const Vec<T> terms[] = {Vec<T>{}, centre.template dot<kPanel<T>>(queries_[index] + lane)};
+        for (int key = begin; key < end; ++key) {
+          const bool is_centred = centre.centred()[key % kBlockKeys];
+          store(scores.at(key, lane), load(scores.at(key, lane)) + terms[is_centred]);
+        }
+      }
+    }
   }
 
   void add_values(ScoreTile<T>& weights, T* sums, const T* rescale, TilePrefetch& prefetch) {

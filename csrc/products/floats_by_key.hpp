@@ -87,21 +87,11 @@ class ByKey {
   static constexpr bool kInPairs = goes_in_pairs<T>(Count);
   static_assert(!kInPairs || Count % 2 == 0);
 
-  // Quad q of quads[i] is from key q * kQuad + i.
-  static INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {
-    const char* starts[kLanes<T> / kQuad<T>];
-    UNROLL for (int q = 0; q < kLanes<T> / kQuad<T>; ++q) starts[q] =
-        opaque(keys + q * kQuad<T> * stride);
-    UNROLL for (int i = 0; i < kQuad<T>; ++i) {
-      quads[i] = load_quads_as<T, Element>(starts, i * stride);
-    }
-  }
-
   static INLINE void add_quad(Vec<T> (*sums)[Count], const char* keys, Index stride,
                               const T* query) {
     Vec<T> columns[kTogether][kQuad<T>];
     UNROLL for (int v = 0; v < kTogether; ++v) {
-      load_quads(columns[v], keys + v * kLanes<T> * stride, stride);
+      load_quads<T, Element>(columns[v], keys + v * kLanes<T> * stride, stride);
       transpose_quads<T>(columns[v]);
     }
     UNROLL for (int i = 0; i < kQuad<T>; ++i) {
@@ -134,7 +124,7 @@ class ByKey {
   static INLINE void add_quad_in_pairs(Vec<T> (&sums)[Count], const char* keys, Index stride,
                                        const T* query) {
     Vec<T> quads[4];
-    load_quads(quads, keys, stride);
+    load_quads<T, Element>(quads, keys, stride);
     const auto add_column = [&]<int I>(Fixed<I>) INLINE_LAMBDA {
       const Vec<T> early = two_of_each<I, I, T>(quads[0], quads[1]);
       const Vec<T> late = two_of_each<I, I, T>(quads[2], quads[3]);

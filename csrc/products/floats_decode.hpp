@@ -45,7 +45,7 @@ class FloatDecodeProduct {
   using Sum = T;
 
   // Other caches are rare, and are left to prefill.
-  static bool serves(const Call& call) {
+  static bool serves(const Call& call, const BlockPlace&) {
     const Type k = call.source.k.type, v = call.source.v.type;
     if (!call.source.k.in_blocks()) return true;
     return Kernels::serve(k) && Kernels::serve(v) &&
@@ -58,10 +58,12 @@ class FloatDecodeProduct {
         sums_(sums),
         key_format_(call.source.k, true),
         value_format_(call.source.v, false),
+        centre_(key_format_),
         queries_(ceil_div(call.dim(), kDimRun) * kQueryRun),
         spare_(kRunKeys * packed_stride<T>(std::max(call.dim(), call.value_dim()))) {}
 
   void take_queries(int all_rows, const T* queries) {
+    panel_of_queries_ = queries;
     part_count_ = 0;
     for (int first = 0; first < all_rows; first += kLanes<T>) {
       const int rows = std::min(all_rows - first, kLanes<T>);
@@ -146,14 +148,9 @@ class FloatDecodeProduct {
     return queries;
   }
 
-  // Later parts find the run in L1. Each asks for the next again, in case a request was dropped.
   template <class Use>
   INLINE void for_each_part(RunPrefetch& ahead, Use use) const {
-    for (int i = 0; i < part_count_ - 1; ++i) {
-      RunPrefetch copy = ahead;
-      use(parts_[i], copy);
-    }
-    use(parts_[part_count_ - 1], ahead);
+    share_prefetch(parts_, part_count_, ahead, use);
   }
 
   // All its keys, since they lie across the lanes.
@@ -167,7 +164,10 @@ class FloatDecodeProduct {
         part.of_keys.multiply(keys, part.queries + first / kDimRun * kQueryRun, sums, own);
       });
     }
-    if (is_quantised(key_format_.type())) scores_.scale_block(first_key, key_format_.scales(run.k));
+    if (!is_quantised(key_format_.type())) return;
+    centre_.move_to(run.k);
+    scores_.scale_block(first_key, key_format_.scales(run.k));
+    scores_.add_centre(first_key, centre_, panel_of_queries_);
   }
 
   // Calls use(rows, index of the first, whether packed) on `count` rows, padded to a multiple of
@@ -175,7 +175,7 @@ class FloatDecodeProduct {
   template <class Use>
   INLINE void read(const Tensor& tensor, char* first, int count, int unit, Use use) {
     const int columns = static_cast<int>(tensor.shape[3]);
-    const bool in_place = Kernels::serve(tensor.type) &&
+    const bool in_place = is_float(tensor.type) && Kernels::serve(tensor.type) &&
                           tensor.strides[3] == size_of(tensor.type) && columns % kLanes<T> == 0;
     const int done = in_place ? count / unit * unit : 0;
     if (done) use({first, tensor.strides[2], done, columns}, 0, false);
@@ -198,6 +198,8 @@ class FloatDecodeProduct {
   ScoreRows<T>& scores_;
   Result<T, Into::overwrite> sums_;
   BlockFormat key_format_, value_format_;
+  Centre<T> centre_;
+  const T* panel_of_queries_ = nullptr;
   Part parts_[kTileVectors];
   int part_count_ = 0;
   Buffer<T> queries_;  // [part][column][row], or for blocks [run of columns][row][column]

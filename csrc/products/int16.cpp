@@ -84,6 +84,7 @@ class Int16Product {
         {keys.count(), panel.vectors, pairs_in(call_.dim())}, keys_ + keys.begin * key_stride_,
         Index{key_stride_}, Fixed<1>(), queries_[index],
         PairResult<true>{scores.at(keys.begin), units.lanes, key_units_ + keys.begin}, prefetch);
+    if (floats_.tile().keys().scales()) floats_.add_centres(scores, index);
     if (units.range.most * key_range_.most <= kMostUnit) return;
 
     const auto is_coarse = [&](int key) {

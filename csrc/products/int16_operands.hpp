@@ -6,8 +6,6 @@
 
 namespace attention::ISA {
 
-constexpr int kWidth = kLanes<float>;
-
 // Columns one vector apart form a pair, so that no lane has to move.
 constexpr int pairs_in(int columns) {
   return static_cast<int>(ceil_div(columns, 2 * kWidth)) * kWidth;

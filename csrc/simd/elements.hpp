@@ -170,6 +170,17 @@ INLINE Vec<T> load_quads_as(const char* const* starts, Index offset) {
   return load_as<T, Element>(reinterpret_cast<const char*>(&words));
 }
 
+// Quad q of quads[i] is from key q * kQuad + i.
+template <class T, class Element>
+INLINE void load_quads(Vec<T>* quads, const char* keys, Index stride) {
+  const char* starts[kLanes<T> / kQuad<T>];
+  UNROLL for (int q = 0; q < kLanes<T> / kQuad<T>; ++q) starts[q] =
+      opaque(keys + q * kQuad<T> * stride);
+  UNROLL for (int i = 0; i < kQuad<T>; ++i) {
+    quads[i] = load_quads_as<T, Element>(starts, i * stride);
+  }
+}
+
 template <class T, class Element>
 INLINE void store_as(char* target, Vec<T> value) {
   const auto converted = [&]() INLINE_LAMBDA {

@@ -38,9 +38,34 @@ constexpr int packed_stride(int columns) {
   return (static_cast<int>(ceil_div(columns, line)) | 1) * line;
 }
 
+// As `pack_rows`, from ggml's types. Each product is exact.
+template <class T>
+NOINLINE bool pack_groups(const Rows& rows, T* target, int stride) {
+  const Type type = rows.tensor.type;
+  Bits<T> not_finite = {};
+  for (int row = 0; row < rows.count; ++row, target += stride) {
+    const char* group = rows.starts[row];
+    for (int column = 0; column < rows.columns;
+         column += kGroupColumns, group += group_bytes(type)) {
+      const Shorts<T> half = Shorts<T>{} + read_bytes<std::uint16_t>(group);
+      const Vec<T> scale = __builtin_convertvector(from_half<T>(half), Vec<T>);
+      not_finite |= (Bits<T>)(scale - scale);
+      const char* const bytes = group + kGroupScaleBytes;
+      UNROLL for (int i = 0; i < kGroupColumns; i += kLanes<T>) {
+        const auto integers = type == Type::q8_0
+                                  ? load_bytes<T>(bytes + i)
+                                  : (load_bytes<T>(bytes + i % 16) >> (i / 16 * 4) & 15) - 8;
+        store(target + column + i, __builtin_convertvector(integers, Vec<T>) * scale);
+      }
+    }
+  }
+  return !any<T>(not_finite);
+}
+
 // target[row * stride + column], padded with zeros to whole vectors. Tells if all is finite.
 template <class T>
 NOINLINE bool pack_rows(const Rows& rows, T* target, int stride) {
+  if (is_grouped(rows.tensor.type)) return pack_groups(rows, target, stride);
   return with_element(rows.tensor.type, [&]<class Element>(Element) {
     const int vector_columns = rows.vector_columns<T>();
     Bits<T> not_finite = {};

@@ -4,9 +4,13 @@
 //   V   [key][column]
 //
 // In int4, byte i of a row holds element i in its low half and element i + half in its high half.
-// A quantised block ends with a bfloat16 scale for each key: the key, rotated, is its integers
-// times its scale. _caches/blocks.py turns blocks into what files hold.
+// A quantised block goes on with a bfloat16 scale for each key: the row, rotated, is its integers
+// times its scale. One of K ends with its centre, in bfloat16, and a byte for each key that says
+// whether the centre is added to that (centres.hpp). _caches/blocks.py turns blocks into what files
+// hold.
 #pragma once
+
+#include <bit>
 
 #include "simd/packing.hpp"
 
@@ -25,7 +29,15 @@ class BlockFormat {
   EvenRows rows(const char* block, int first, int count) const {
     return {block + first * size_.stride, size_.stride, count, size_.columns};
   }
-  char* scales(char* block) const { return block + size_.rows * size_.stride; }
+  char* scales(char* block) const { return block + size_.matrix_bytes; }
+
+  bool has_centre() const { return of_keys_ && is_quantised(type_); }
+  char* centre(char* block) const { return scales(block) + 2 * kBlockKeys; }
+  char* centred(char* block) const { return centre(block) + 2 * dim(); }
+  float centre_at(char* block, int column) const {
+    return std::bit_cast<float>(std::uint32_t{read_bytes<std::uint16_t>(centre(block) + 2 * column)}
+                                << 16);
+  }
 
   struct Place {
     char* byte;

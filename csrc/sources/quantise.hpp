@@ -36,10 +36,15 @@ NOINLINE void rotate(T* cells, int dim, bool back = false) {
   }
 }
 
-// Turns one vector of rotated rows into integers, in place, and returns their scales. A row that
-// is not finite gets a NaN scale. Nothing is fused, so every build stores the same bits.
+struct Quantised {
+  Shorts<float> scales;
+  Vec<float> error;  // the length of what rounding loses
+};
+
+// Turns one vector of rotated rows into integers, which may take their place. A row that is not
+// finite gets a NaN scale. Nothing is fused, so every build stores the same bits.
 template <int Stride>
-NOINLINE Shorts<float> quantise(float* cells, int dim, Type type) {
+NOINLINE Quantised quantise(const float* cells, float* integers, int dim, Type type) {
   using V = Vec<float>;
   const float most = type == Type::int8 ? 127 : 7;
   V peak = {}, spoilt = {};
@@ -73,9 +78,13 @@ NOINLINE Shorts<float> quantise(float* cells, int dim, Type type) {
 
   const V inverse = inverse_of(best);
   for (int i = 0; i < dim; ++i) {
-    store(cells + i * Stride, spoilt == 0 ? nearest(load(cells + i * Stride) * inverse) : V{});
+    store(integers + i * Stride, spoilt == 0 ? nearest(load(cells + i * Stride) * inverse) : V{});
   }
-  return to_bfloat(spoilt == 0 ? best : splat(std::numeric_limits<float>::quiet_NaN()));
+  V error;
+  for (int i = 0; i < kLanes<float>; ++i)
+    error[i] = peak[i] ? std::sqrt(least_error[i]) * std::abs(peak[i]) : 0;
+  const V none = splat(std::numeric_limits<float>::quiet_NaN());
+  return {to_bfloat(spoilt == 0 ? best : none), spoilt == 0 ? error : none};
 }
 
 }  // namespace attention::ISA

@@ -23,23 +23,26 @@ class RunPrefetch {
   // The two halves of the run go side by side, which is faster than one stream or four.
   RunPrefetch(const char* first_row, const Stored& stored, int heads) : next_(first_row) {
     stride_ = stored.strides[2];
-    apart_ = stored.in_blocks() ? stored.block_bytes / 2 : kRunKeys / 2 * stride_;
-    row_bytes_ = stored.shape[3] * size_of(stored.type) * heads;
+    apart_ = stored.in_blocks() ? stored.matrix_bytes / 2 : kRunKeys / 2 * stride_;
+    row_bytes_ = stored.row_bytes() * heads;
     if (row_bytes_ == stride_ || stored.in_blocks()) row_bytes_ = stride_ = apart_;
-    if (is_quantised(stored.type)) {  // the scales come after all that `keep_up` is told of
-      __builtin_prefetch(first_row + stored.block_bytes - 2 * kBlockKeys);
-      __builtin_prefetch(first_row + stored.block_bytes - 1);
-      row_bytes_ = stride_ = apart_ -= kBlockKeys;
-    }
+    // Scales and a centre come after all that `keep_up` is told of.
+    for (Index at = stored.block_bytes - 1; at >= stored.matrix_bytes; at -= kCacheLine)
+      __builtin_prefetch(first_row + at);
     row_end_ = first_row + row_bytes_;
   }
 
   // Fetches as much as the caller has just read.
   template <class Element, int Count>
   INLINE void keep_up() {
-    constexpr int kBytesEach = std::max(Count * kBits<Element> / 16, 1);
+    keep_up_bytes<Count * kBits<Element> / 8, kPace<Element>>();
+  }
+
+  template <int Bytes, int Pace = kCacheLine>
+  INLINE void keep_up_bytes() {
+    constexpr int kBytesEach = (Bytes + 1) / 2;
     const char* const other = opaque(next_ + apart_);
-    UNROLL for (int at = 0; at < kBytesEach; at += kPace<Element>) {
+    UNROLL for (int at = 0; at < kBytesEach; at += Pace) {
       __builtin_prefetch(next_ + at);
       __builtin_prefetch(other + at);
     }
@@ -62,5 +65,16 @@ class RunPrefetch {
   const char *next_, *row_end_;
   Index apart_, stride_, row_bytes_;
 };
+
+// Calls use(part, prefetch) for each part of the rows. Later parts find the run in L1. Each asks
+// for the next run again, in case a request was dropped.
+template <class Part, class Use>
+INLINE void share_prefetch(const Part* parts, int count, RunPrefetch& ahead, Use use) {
+  for (int i = 0; i < count - 1; ++i) {
+    RunPrefetch copy = ahead;
+    use(parts[i], copy);
+  }
+  use(parts[count - 1], ahead);
+}
 
 }  // namespace attention::ISA

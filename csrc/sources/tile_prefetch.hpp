@@ -49,8 +49,8 @@ class TilePrefetch {
 
   // `count` rows of `tensor`, from `first` on.
   void line_up(const char* first, Index count, const Tensor& tensor) {
-    if (tensor.strides[3] != size_of(tensor.type)) return;
-    const Index bytes = tensor.shape[3] * tensor.strides[3];
+    if (!tensor.has_dense_rows()) return;
+    const Index bytes = tensor.row_bytes();
     if (tensor.strides[2] == bytes) return line_up(first, count * bytes);
     for (Index row = 0; row < count; ++row) {
       const char* start = first + row * tensor.strides[2];

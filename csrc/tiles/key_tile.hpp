@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 
-#include "sources/key_blocks.hpp"
+#include "sources/centres.hpp"
 #include "sources/key_runs.hpp"
 #include "tiles/query_block.hpp"
 
@@ -110,10 +110,17 @@ class TileRows {
 template <class T>
 class KeyTile {
  public:
-  explicit KeyTile(const Call& call) : call_(call), keys_(call.dim()), values_(call.value_dim()) {}
+  explicit KeyTile(const Call& call)
+      : call_(call), keys_(call.dim()), values_(call.value_dim()), centre_({call.source.k, true}) {}
 
   TileRows<T>& keys() { return keys_; }
   TileRows<T>& values() { return values_; }
+
+  // That of the block which holds `key`, if keys are integers.
+  const Centre<T>& centre_for(int key) {
+    centre_.move_to(key_blocks_[key / kBlockKeys]);
+    return centre_;
+  }
 
   void move_to(const BlockPlace& place, TileKeys keys) {
     const Source& source = call_.source;
@@ -122,6 +129,7 @@ class KeyTile {
     int runs = 0;
     for_each_run(call_, place, keys, [&](KeyRun run) {
       ++runs;
+      key_blocks_[run.begin / kBlockKeys] = run.k;
       const Index k_stride = source.k.strides[2], v_stride = source.v.strides[2];
       for (int i = 0; i < (in_blocks ? 1 : run.count); ++i) {
         k[run.begin + i] = run.k + i * k_stride;
@@ -140,6 +148,8 @@ class KeyTile {
  private:
   const Call& call_;
   TileRows<T> keys_, values_;
+  Centre<T> centre_;
+  char* key_blocks_[kKeyTile / kBlockKeys];
 };
 
 inline void line_up_keys(TilePrefetch& prefetch, const Call& call, const BlockPlace& place,

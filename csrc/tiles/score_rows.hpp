@@ -39,6 +39,24 @@ class alignas(kCacheLine) ScoreRows {
     }
   }
 
+  // Adds q . centre to the scores of that block's centred keys. `queries` is a panel's.
+  INLINE void add_centre(int first, const Centre<T>& centre, const T* queries) {
+    Bits<T> is_plain[kBlockKeys / kLanes<T>];
+    UNROLL for (int i = 0; i < kBlockKeys / kLanes<T>; ++i) {
+      is_plain[i] = (Bits<T>)(load_as<T, Int8>(centre.centred() + i * kLanes<T>) == 0);
+    }
+    for (int lane = 0; lane < rows_; lane += kLanes<T>) {
+      T dots[kLanes<T>];
+      store(dots, centre.template dot<kPanel<T>>(queries + lane));
+      for (int row = lane; row < std::min(rows_, lane + kLanes<T>); ++row) {
+        UNROLL for (int i = 0; i < kBlockKeys / kLanes<T>; ++i) {
+          T* const cells = at(row, first + i * kLanes<T>);
+          store(cells, load(cells) + (Vec<T>)((Bits<T>)splat(dots[row - lane]) & ~is_plain[i]));
+        }
+      }
+    }
+  }
+
   NOINLINE void copy_to(Tile<T>& tile) {
     for_each_square([&](Vec<T>(&square)[kLanes<T>], int row, int key) INLINE_LAMBDA {
       UNROLL for (int i = 0; i < kLanes<T>; ++i) {

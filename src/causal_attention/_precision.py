@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-# The C library's numbers, as floats, which cross every tracer. 0 leaves it to the setting at
-# the time of the run.
-_LEVELS = {"highest": 1.0, "high": 2.0}
+# As floats, which cross every tracer. They are the C library's numbers but for "auto", since here
+# 0 leaves it to the setting at the time of the run.
+_LEVELS = {"auto": -1.0, "highest": 1.0, "high": 2.0}
 
-_setting = "highest"
+_setting = "auto"
 listeners: list[Callable[[], None]] = []  # for hosts that cannot ask Python
 
 
@@ -16,7 +16,8 @@ def set_precision(name: str) -> None:
 
     Args:
         name: "highest" keeps every product in float32 or wider. "high" lets them run in 16 bits,
-            or on a GPU in TF32, for a relative error of up to 1e-3.
+            or on a GPU in TF32, for a relative error of up to 1e-3. "auto" is "highest", except
+            that a step on an integer cache multiplies its integers as they are stored.
     """
     global _setting
     _level_of(name, "name")
@@ -26,7 +27,7 @@ def set_precision(name: str) -> None:
 
 
 def get_precision() -> str:
-    """The name last set; "highest" at first."""
+    """The name last set; "auto" at first."""
     return _setting
 
 
@@ -35,7 +36,7 @@ def check_precision(precision: Any) -> float:
 
 
 def in_force(level: float) -> int:
-    return int(level or _LEVELS[_setting])
+    return max(int(level or _LEVELS[_setting]), 0)
 
 
 def is_high(level: float) -> bool:
@@ -44,5 +45,5 @@ def is_high(level: float) -> bool:
 
 def _level_of(value: Any, name: str) -> float:
     if not isinstance(value, str) or value not in _LEVELS:
-        raise ValueError(f"{name} is {value!r}; expected 'highest' or 'high'")
+        raise ValueError(f"{name} is {value!r}; expected 'auto', 'highest' or 'high'")
     return _LEVELS[value]

@@ -94,6 +94,6 @@ def test_results_and_gradients_err_less_than_pytorchs_float16():
 @pytest.mark.parametrize("name", ["medium", "HIGH", 16])
 def test_another_name_is_refused(name):
     for call in (ca.set_precision, lambda name: ca.attention(*inputs(), precision=name)):
-        with pytest.raises(ValueError, match="expected 'highest' or 'high'"):
+        with pytest.raises(ValueError, match="expected 'auto', 'highest' or 'high'"):
             call(name)
-    assert ca.get_precision() == "highest"
+    assert ca.get_precision() == "auto"

@@ -36,12 +36,11 @@ def test_read_returns_what_was_appended(dtype, axes):
     assert (len(cache), cache.nbytes) == (70, k.nbytes + v.nbytes)
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [("int8", 8.5), ("int4", 4.5), (("int8", "int4"), 6.5)])
+@pytest.mark.parametrize(("dtype", "bits"), [("int8", 8), ("int4", 4), (("int8", "int4"), 6)])
 @pytest.mark.parametrize("dim", [32, 80, 128])
 def test_bits_for_each_element(dtype, bits, dim):
-    assert (
-        filled(50, (dim, dim), dtype=dtype).nbytes * 8 / (2 * 4 * 50 * dim) == bits - 0.5 + 16 / dim
-    )
+    found = filled(64, (dim, dim), dtype=dtype).nbytes * 8 / (2 * 4 * 64 * dim)
+    assert found == bits + 0.25 + 20 / dim
 
 
 def rounded_in_blocks_of_32(x, levels):
@@ -103,6 +102,8 @@ def test_the_file_holds_the_documented_arrays(tmp_path):
         integers.reshape(2, 2, 200, 8)
         * arrays["0.k_scales"].view(ml_dtypes.bfloat16).astype(float)[..., None]
     )
+    centres = arrays["0.k_centres"].view(ml_dtypes.bfloat16).repeat(32, 2)[:, :, :200]
+    rotated += centres.astype(float) * arrays["0.k_centred"][..., None]
     column = np.arange(8)
     bit_count = np.vectorize(lambda x: int(x).bit_count())
     hadamard = (-1.0) ** bit_count(column & column[:, None]) / 8**0.5
@@ -128,7 +129,7 @@ def rewritten(change):
         (lambda path: os.truncate(path, 0), "cut short"),
         (lambda path: path.write_bytes(pickle.dumps(filled())), "no safetensors file"),
         (lambda path: save_file({"weight": np.ones(3)}, path), "holds no cache"),
-        (rewritten(lambda metadata, *_: metadata.update(version="2")), "from a newer release"),
+        (rewritten(lambda metadata, *_: metadata.update(version="3")), "from a newer release"),
         (rewritten(lambda _, layer, __: layer.update(length=10**12)), "damaged"),
         (rewritten(lambda _, layer, __: layer.update(dropped=-1)), "damaged"),
         (rewritten(lambda _, layer, __: layer["form"]["k"].update(element="int2")), "damaged"),

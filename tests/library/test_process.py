@@ -46,7 +46,7 @@ def test_container_quotas_are_found(tmp_path, membership, files, quotas):
 
 
 WASTEFUL = """
-from causal_attention._library import INSTRUCTION_SETS
+from causal_attention._backends import cpu
 lean = cpu.forward
 cpu.forward = lambda plan, q, source, *rest: (source.k.copy(), lean(plan, q, source, *rest))
 """

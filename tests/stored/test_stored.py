@@ -73,14 +73,14 @@ def test_an_exported_program_loads_in_a_fresh_process(imports):
 
 
 def test_saved_caches_of_format_1():
-    folder, (given, anew) = FIRST_RELEASE.with_name("version_1"), caches()
+    folder, (given, _) = FIRST_RELEASE.with_name("version_1"), caches()
     plain = ca.KVCache.load(folder / "plain.safetensors")
     model = ca.transformers.Cache.load(folder / "model.safetensors")
     assert (len(plain), model.get_seq_length(), model.is_sliding) == (40, 40, [True, False])
     for found, tokens in ((plain.read(), 40), (model.read(0), 5), (model.read(1), 40)):
         for ours, exact in zip(found, given, strict=True):
             np.testing.assert_allclose(ours, exact[:, :, -tokens:], atol=0.35)
-    assert_same_bits(plain.read(), anew["plain"].read())
+    assert_same_bits(plain.read(), np.load(folder / "plain.npy"))  # as e585042 read it
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from .._plan import (
     framework_of,
     store_tokens,
 )
-from .forms import BITS, Form, Records, Side
+from .forms import BITS, CENTRES, Form, Records, Side
 
 _Count = TypeVar("_Count", int, np.ndarray)
 _LINE = 64
@@ -110,7 +110,7 @@ class BlockStore:
     def records(self, rows: int, slabs: Any = slice(None)) -> Records:
         found = {}
         for (name, side), blocks in zip(self.form.sides().items(), self._settled(), strict=True):
-            elements, scales = _split(blocks.data[slabs, :, : blocks_for(rows)], name, side)
+            elements, extras = _split(blocks.data[slabs, :, : blocks_for(rows)], name, side)
             if side.element == "int4":
                 elements = np.concatenate([elements & 15, elements >> 4], -1)
             elements = _by_token(elements.swapaxes(3, 4) if name == "k" else elements)[:, :, :rows]
@@ -118,8 +118,8 @@ class BlockStore:
                 elements = _padded(elements[..., : side.dim], 3, 2)
                 elements = elements[..., ::2] | elements[..., 1::2] << 4
             found[name] = elements
-            if side.is_quantised:
-                found[f"{name}_scales"] = _by_token(scales)[:, :, :rows]
+            for key, x in extras.items():
+                found[key] = x if key == CENTRES else _by_token(x)[:, :, :rows]
         return found
 
     def restore(self, records: Records, slabs: Any = slice(None)) -> None:
@@ -128,7 +128,7 @@ class BlockStore:
             return _padded(array, 2, BLOCK_KEYS).reshape(shape)
 
         for (name, side), blocks in zip(self.form.sides().items(), self._settled(), strict=True):
-            elements, scales = _split(
+            elements, extras = _split(
                 blocks.data[:, :, : blocks_for(records[name].shape[2])], name, side
             )
             given = records[name]
@@ -140,8 +140,8 @@ class BlockStore:
                 low, high = np.split(_padded(given, 4, 2), 2, -1)
                 given = low | high << 4
             elements[slabs] = given
-            if side.is_quantised:
-                scales[slabs] = by_block(records[f"{name}_scales"])
+            for key in extras.keys() & records.keys():
+                extras[key][slabs] = records[key] if key == CENTRES else by_block(records[key])
 
     def _settled(self) -> tuple[Blocks, Blocks]:
         while self._moving is not None:
@@ -160,11 +160,24 @@ def _matrix(name: str, side: Side) -> tuple[int, int]:
     return rows, -(-columns * BITS[side.element] // 8)
 
 
-def _split(data: np.ndarray, name: str, side: Side) -> tuple[np.ndarray, np.ndarray]:
-    """Views of each block's matrix and of its scales."""
+def _extras(name: str, side: Side) -> dict[str, np.dtype]:
+    """What follows a block's matrix."""
+    found = {f"{name}_scales": np.dtype((np.uint16, BLOCK_KEYS))}
+    if name == "k":
+        found[CENTRES] = np.dtype((np.uint16, (side.dim,)))
+        found["k_centred"] = np.dtype((np.uint8, BLOCK_KEYS))
+    return found if side.is_quantised else {}
+
+
+def _split(data: np.ndarray, name: str, side: Side) -> tuple[np.ndarray, Records]:
+    """Views of each block's matrix and of what follows it."""
     rows, row_bytes = _matrix(name, side)
-    elements = data[..., : rows * row_bytes].reshape(*data.shape[:3], rows, row_bytes)
-    return elements.view(side.record_type), data[..., rows * row_bytes :].view(np.uint16)
+    extras, end = {}, rows * row_bytes
+    elements = data[..., :end].reshape(*data.shape[:3], rows, row_bytes)
+    for key, dtype in _extras(name, side).items():
+        extras[key] = data[..., end : end + dtype.itemsize].view(dtype.base)
+        end += dtype.itemsize
+    return elements.view(side.record_type), extras
 
 
 def _by_token(array: np.ndarray) -> np.ndarray:
@@ -183,7 +196,7 @@ def _allocate(form: Form, name: str, slabs: int, room: int, is_pool: bool = Fals
     shape = (
         *outer,
         blocks_for(room),
-        math.prod(_matrix(name, side)) + 2 * BLOCK_KEYS * side.is_quantised,
+        math.prod(_matrix(name, side)) + sum(x.itemsize for x in _extras(name, side).values()),
     )
     size = math.prod(shape)
     if size < _MAPPED_BYTES:

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 
 from .._arrays import FLOAT_BITS
 from .._files import written_whole
+from .._plan import BLOCK_KEYS
 from .._shapes import MAX_DIM
-from .forms import BITS, Form, Records
+from .blocks import blocks_for
+from .forms import BITS, CENTRES, Form, Records
 from .history import History
 
-VERSION = 1
+VERSION = 2
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -57,7 +59,9 @@ def load_histories(path: FilePath, kind: str) -> list[History | None]:
                     f"expected at most {VERSION}. Upgrade causal-attention"
                 )
             return [
-                None if described is None else _read_layer(file, index, described)
+                None
+                if described is None
+                else _read_layer(file, index, described, int(metadata["version"]))
                 for index, described in enumerate(json.loads(metadata["layers"]))
             ]
     except _Refusal as refusal:
@@ -72,7 +76,7 @@ class _Refusal(Exception):
     """A sound file that is not for us."""
 
 
-def _read_layer(file: Any, index: int, described: dict[str, Any]) -> History:
+def _read_layer(file: Any, index: int, described: dict[str, Any], version: int) -> History:
     window, kept, length, dropped = counts = [
         described[x] for x in ("window", "kept", "length", "dropped")
     ]
@@ -92,12 +96,17 @@ def _read_layer(file: Any, index: int, described: dict[str, Any]) -> History:
     for name, side in form.sides().items():
         is_known = side.element in BITS and side.given in FLOAT_BITS and 1 <= side.dim <= MAX_DIM
         _require(is_known and form.heads > 0, f"the type or size of {name} is unknown")
-        expected: dict[str, Any] = {name: (side.record_type, (side.record_width,))}
+        held = length - dropped
+        expected: dict[str, Any] = {name: (side.record_type, (held, side.record_width))}
         if side.is_quantised:
-            expected[f"{name}_scales"] = ("uint16", ())
+            expected[f"{name}_scales"] = ("uint16", (held,))
+        if side.is_quantised and name == "k" and version > 1:
+            gap = max((kept + dropped) // BLOCK_KEYS - blocks_for(kept), 0)
+            expected["k_centred"] = ("uint8", (held,))
+            expected[CENTRES] = ("uint16", (blocks_for(length) - gap, side.dim))
         for key, (dtype, width) in expected.items():
             array = records[key] = file.get_tensor(f"{index}.{key}")
-            shape = (len(records["k"]), form.heads, length - dropped, *width)
+            shape = (len(records["k"]), form.heads, *width)
             _require(
                 array.dtype == dtype and array.shape == shape, f"{key} does not fit its header"
             )

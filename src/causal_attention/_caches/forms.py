@@ -5,6 +5,10 @@ Files and pickles hold *records*: NumPy arrays (batch, KV heads, tokens, ...) by
     k, v                  the elements. bfloat16 is its bits as uint16. int4 is uint8, with column
                           2i in the low half of byte i and column 2i + 1 in the high half.
     k_scales, v_scales    for integers: a bfloat16 for each token, as uint16
+    k_centred             for integers: 1 as uint8 where the key's block's centre is added to it
+    k_centres             for integers: bfloat16 as uint16, (batch, KV heads, *blocks* of 32, dim)
+
+Without the last two, as in what release 0.2.0 stored, no key is centred.
 """
 
 import math
@@ -13,9 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import FLOAT_BITS, Array, framework_name, type_name
+from .._plan import BLOCK_KEYS
 from .._shapes import check_no_wider
 
 BITS = FLOAT_BITS | {"int8": 8, "int4": 4}
+
+CENTRES = "k_centres"  # the one record that goes by block
 
 Records = dict[str, np.ndarray]
 StorageTypes = tuple[str | None, str | None]  # for K and for V; None is the input's
@@ -81,6 +88,11 @@ class Form(NamedTuple):
     def sides(self) -> dict[str, Side]:
         return {"k": self.k, "v": self.v}
 
+    def bytes_for(self, tokens: int, blocks: int) -> int:
+        """Of one batch row."""
+        for_centres = (tokens + 2 * self.k.dim * blocks) * self.k.is_quantised
+        return self.heads * (tokens * (self.k.token_bytes + self.v.token_bytes) + for_centres)
+
     def check_takes(self, k: Array, v: Array, types: StorageTypes) -> None:
         for name, new, side, element in (("k", k, self.k, types[0]), ("v", v, self.v, types[1])):
             if element is None and type_name(new) != side.element:
@@ -107,6 +119,11 @@ def check_storage_types(dtype: Any) -> StorageTypes:
 
     is_pair = isinstance(dtype, (tuple, list)) and len(dtype) == 2
     return name_of(dtype[0] if is_pair else dtype), name_of(dtype[1] if is_pair else dtype)
+
+
+def reach_of(window: int, types: StorageTypes) -> int:
+    """The window for what a cache must hold. A block's centre is made from the block before."""
+    return max(window, BLOCK_KEYS + 1) if window and types[0] not in (None, *FLOAT_BITS) else window
 
 
 def check_readable(types: StorageTypes, q: Array) -> None:

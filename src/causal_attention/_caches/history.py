@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import Array, holds_integers, to_numpy
 from .._plan import BLOCK_KEYS, Placement, Source, framework_named, reads_in_place
 from .blocks import BlockStore, blocks_for
-from .forms import Form, Records, StorageTypes, check_in_range
+from .forms import CENTRES, Form, Records, StorageTypes, check_in_range, reach_of
 
 ROLLBACK = 64  # tokens that a cache with a window can take back
 _LEAST_SPARE = 64  # tokens
@@ -39,9 +39,8 @@ class History(NamedTuple):
     def nbytes(self) -> int:
         if self.store is None:
             return 0
-        form = self.store.form
-        each = self.store.slabs * form.heads * (form.k.token_bytes + form.v.token_bytes)
-        return int(each * (self.length - self.dropped))
+        blocks = blocks_for(self.length - self._widest_gap())
+        return int(self.store.slabs * self.store.form.bytes_for(self.length - self.dropped, blocks))
 
     def source(self, first_key: int = 0) -> Source:
         """Keys count from `first_key`, which lies past any gap and on the CPU begins a block."""
@@ -93,6 +92,7 @@ class History(NamedTuple):
 
     def without_keys_before(self, key: int) -> "History":
         """Apart from the kept ones. Their memory goes once it is most of the store's."""
+        key -= self._beyond_window()
         found = self._replace(dropped=max(self.dropped, key - self.kept))
         return found._with_room(0) if self._is_oversized(key, 0) else found
 
@@ -102,7 +102,7 @@ class History(NamedTuple):
             found = self._replace(length=length, dropped=0, gap=0)
         else:
             if length < self.length:
-                self.check_serves(length, request)
+                self.check_serves(length, request, self._beyond_window())
             found = self._replace(length=length)
         rows, store = length - found.gap, self.store
         if store is None or store.room <= 2 * _with_spare(rows + ROLLBACK):
@@ -110,8 +110,8 @@ class History(NamedTuple):
         smaller = store.gathered(range(store.slabs), [range(rows)], _with_spare(rows))
         return found._replace(store=smaller)
 
-    def check_serves(self, position: int, request: str) -> None:
-        earliest = self.kept + self.dropped + self.window - 1
+    def check_serves(self, position: int, request: str, more: int = 0) -> None:
+        earliest = self.kept + self.dropped + self.window - 1 + more
         if self.dropped and position < earliest:
             raise ValueError(
                 f"{request}, which needs keys that the window has let go; "
@@ -154,7 +154,7 @@ class History(NamedTuple):
         if self.store is None:
             return described | {"form": None}, {}
         records = {
-            name: np.concatenate([x[:, :, span.start : span.stop] for span in self._held_rows()], 2)
+            name: np.concatenate([x[:, :, span.start : span.stop] for span in self._held(name)], 2)
             for name, x in self.store.records(self.length - self.gap).items()
         }
         return described | {"form": self.store.form.describe()}, records
@@ -172,7 +172,10 @@ class History(NamedTuple):
         form, room = Form.from_description(described["form"]), _with_spare(found.length - found.gap)
         store = _new_store(form, len(records["k"]), room, device)
         if hole := found.dropped - found.gap:
-            records = {name: np.insert(x, [found.kept] * hole, 0, 2) for name, x in records.items()}
+            records = {
+                name: x if name == CENTRES else np.insert(x, [found.kept] * hole, 0, 2)
+                for name, x in records.items()
+            }
         store.restore(records)
         return found._replace(store=store)
 
@@ -193,9 +196,19 @@ class History(NamedTuple):
         recent = range(self.kept + self.dropped - self.gap, self.length - self.gap)
         return [range(self.kept), recent] if self.dropped else [range(self.length)]
 
+    def _held(self, record: str) -> list[range]:
+        """The rows of that record, or the blocks."""
+        if record != CENTRES:
+            return self._held_rows()
+        kept, unused = blocks_for(self.kept), blocks_for(self._widest_gap() - self.gap)
+        return [range(kept), range(kept + unused, blocks_for(self.length - self.gap))]
+
+    def _beyond_window(self) -> int:
+        return reach_of(self.window, self.types) - self.window
+
     def _is_oversized(self, needed_from: int, added: int) -> bool:
         """As after a prompt much longer than the window."""
-        needed = self.kept + self.length - needed_from + added + BLOCK_KEYS
+        needed = self.kept + self.length - needed_from + added + 2 * BLOCK_KEYS
         return needed_from > self.kept and bool(self.store.room > 2 * _with_spare(needed))
 
     def _with_room(self, added: int) -> "History":

@@ -10,7 +10,7 @@ from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, goes_by_position, placed_last, window_of
 from .._plan import Placement, reads_in_place
 from .blocks import BlockStore
-from .forms import Form, as_record, check_in_range, check_storage_types
+from .forms import Form, as_record, check_in_range, check_storage_types, reach_of
 from .pages import PAGE, Growth, PageBook, Sequence, pages_for
 from .steps import CacheCall, in_turn, read_call
 
@@ -115,12 +115,13 @@ class PagedKVCache:
         store = self._store_for(call)
         mask = call.plan.options.mask
         window, kept = window_of(mask)
+        reach = reach_of(window, self._types)
         for index, old in enumerate(map(known.__getitem__, ids)):
-            if old.window and (old.window != window or old.kept != kept) and added[index]:
+            if old.window and (old.window != reach or old.kept != kept) and added[index]:
                 request = f"sequence {ids[index]} has the mask {mask!r}"
                 old.with_window(window, kept).check_serves(request)
 
-        growth = self._book.grow(ids, added, window, kept)
+        growth = self._book.grow(ids, added, reach, kept)
         # Only free pages and the spare ends of unshared ones are written before the commit below.
         for shared, copy in growth.copies:
             store.copy_slab(shared, copy)
