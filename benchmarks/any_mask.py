@@ -11,7 +11,7 @@ from machine import extra_megabytes
 from patterns import flex
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from causal_attention import Mask, attention, bidirectional
+from causal_attention import Mask, attention, bidirectional, compat
 
 HEADS, TOKENS, DIM = 4, 8192, 64
 BLOCK = 128
@@ -91,6 +91,34 @@ def by_visible_share() -> None:
     print_table("Random blocks, forward", ["Visible", "ms", "Of the time for all keys"], rows)
 
 
+def dense_band() -> None:
+    """As a drop-in gets it: the mask is a new tensor in every call, so lowering counts."""
+    tensors, rows = inputs(4000), []
+    band = torch.ones(4000, 4000, dtype=torch.bool).tril().triu(-299)
+    for name, mask in {"booleans": band, "0 and -inf": band.float().log()}.items():
+
+        def activated(mask: torch.Tensor = mask) -> torch.Tensor:
+            compat.activate()
+            try:
+                return sdpa(*tensors, mask)
+            finally:
+                compat.deactivate()
+
+        calls = {
+            OURS: partial(compat.scaled_dot_product_attention, *tensors, mask),
+            "activate()": activated,
+            "SDPA": partial(sdpa, *tensors, mask),
+        }
+        check_agreement({who: call() for who, call in calls.items()})
+        times = race(calls, rounds=3)
+        ours = (
+            f"{milliseconds(times[x])} ({times['SDPA'] / times[x]:.1f}x)" for x in list(calls)[:2]
+        )
+        rows.append([name, milliseconds(times["SDPA"]), *ours])
+    title = f"A band of 300 as a dense mask, {HEADS} x 4,000 x {DIM}, ms (target: 4x)"
+    print_table(title, ["Mask", "SDPA", "Our drop-in", "Under activate()"], rows)
+
+
 def long_rule() -> None:
     rule = "lambda b, h, i, j: (i - 512 < j) & (j <= i) & (j % 2 == i % 2)"
     peak = extra_megabytes(
@@ -122,5 +150,6 @@ def learned_bias() -> None:
 def main() -> None:
     against_peers()
     by_visible_share()
+    dense_band()
     long_rule()
     learned_bias()

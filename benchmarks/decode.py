@@ -136,7 +136,8 @@ def caches() -> None:
         check_agreement({OURS: attention(*inputs), name: step()}, tolerance)
     times = race(steps, rounds=11)
     rows = [[n, milliseconds(t), f"{times['KVCache, float32'] / t:.2f}x"] for n, t in times.items()]
-    title = f"One step through a cache, {shape} (targets: half 1.8x, integers 2.5x, paged 0.9x)"
+    integers = "int8 2.9x and int4 3.4x, or with VNNI 3.3x and 5x"
+    title = f"One step through a cache, {shape} (targets: half 1.8x, paged 0.9x, {integers})"
     print_table(title, ["Cache", "ms", "Speed"], rows)
 
 

@@ -1,4 +1,4 @@
-"""`generate` on a real model: the time for a token, and what a smaller cache costs in quality."""
+"""`generate` on a real model: the time for a token."""
 
 import copy
 import math
@@ -20,11 +20,11 @@ ROUNDS = 5
 OURS = {"ours, float32": None, "ours, int8": "int8", "ours, int4": "int4"}
 
 
-def prose(tokens: int) -> torch.Tensor:
+def prose(tokens: int, model: str = MODEL) -> torch.Tensor:
     """From Python's own language reference, which every installation has."""
     names = ("objects", "execmodel", "types", "specialnames")
     text = re.sub(r"\s+", " ", " ".join(topics[name] for name in names))
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids
     return torch.tensor([ids[:tokens]])
 
 
@@ -90,49 +90,6 @@ def speed(model: Any) -> None:
     print(f"\nWith int8, a token at 8,000 costs {growth:.2f}x one at 16 (target: 1.15x)")
 
 
-class RoundedInBlocks(transformers.DynamicCache):
-    """As llama.cpp's q8_0 (127 levels) and q4_0 (-8): 32 elements share a half-precision scale."""
-
-    def __init__(self, levels: int) -> None:
-        super().__init__()
-        self.levels = levels
-
-    def update(self, k: torch.Tensor, v: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        def rounded(x: torch.Tensor) -> torch.Tensor:
-            blocks = x.unflatten(-1, (-1, 32))
-            scale = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / self.levels
-            integers = (blocks / scale).round().clamp(max=7 if self.levels == -8 else 127)
-            return (integers * scale.half().float()).flatten(-2)
-
-        return super().update(rounded(k), rounded(v), *rest, **more)
-
-
-def quality(model: Any) -> None:
-    ids = prose(1536)
-    model.set_attn_implementation("causal_attention")
-    caches = {
-        str(dtype): Cache(model.config, dtype=dtype)
-        for dtype in ("float32", "bfloat16", "int8", ("int8", "int4"), "int4")
-    } | {"q8_0": RoundedInBlocks(127), "q4_0": RoundedInBlocks(-8)}
-    rows, exact, exact_perplexity = [], None, 0.0
-    for name, cache in caches.items():
-        found = model(ids, past_key_values=cache).logits[0].log_softmax(-1)
-        perplexity = math.exp(-found[:-1].gather(1, ids[0, 1:, None]).mean())
-        if exact is None:
-            exact, exact_perplexity = found, perplexity
-        divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-        rows.append(
-            [
-                name,
-                f"{perplexity:.3f}",
-                f"{perplexity / exact_perplexity - 1:+.2%}",
-                f"{divergence:.2g}",
-            ]
-        )
-    title = "1,536 tokens of prose (targets: int8 +0.3%; int8 and int4 +1%; int4's KL 0.6x q4_0's)"
-    print_table(title, ["Cache", "Perplexity", "Change", "KL divergence"], rows)
-
-
 def main() -> None:
     register()
     transformers.logging.set_verbosity_error()
@@ -140,4 +97,3 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").eval()
     with torch.no_grad():
         speed(model)
-        quality(model)

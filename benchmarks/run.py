@@ -15,6 +15,7 @@ CPU_SUITES = [
     "decode",
     "training",
     "generation",
+    "cache_quality",
     "models",
     "activated",
     "ring",
