@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --editable . -Cbuild-dir=build/e
 
 .PHONY: run test test-release test-slow test-triton test-sanitize test-clang test-lanes16 \
 	test-emulated test-cmake test-oldest wheels test-wheels test-windows build-macos \
-	docs lint format bench gpu
+	test-llama-cpp docs lint format bench gpu
 
 run: .venv/built
 	@$(BIN)/causal-attention examples/identity.txt
@@ -25,7 +25,7 @@ test-release: .venv/built-all .venv/group-test .venv/group-wheels
 	$(MAKE) wheels
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --keep-going --output-sync test-slow test-wheels \
 		test-oldest test-windows test-emulated test-sanitize test-lanes16 test-triton test-cmake \
-		build-macos
+		build-macos test-llama-cpp
 
 test-slow: .venv/built-all .venv/group-test
 	$(BIN)/pytest -m slow
@@ -44,6 +44,10 @@ test-sanitize test-clang test-lanes16: test-%: .venv/group-test
 
 test-oldest: build/wheel-x86_64/done
 	$(SCRIPT)/test-oldest.sh dist/*x86_64.whl
+
+# This needs micromamba, and builds llama.cpp the first time.
+test-llama-cpp: .venv/built-all .venv/group-test
+	OMP_WAIT_POLICY=passive $(SCRIPT)/test-llama-cpp.sh
 
 # These need x86-64 Linux and micromamba. docs/installing.md says what else the tests need.
 wheels: build/wheel-x86_64/done build/wheel-aarch64/done

@@ -185,6 +185,7 @@ struct Source {
 struct Call {
   Tensor q, out, lse, stats;
   Tensor alibi, sinks, bias;
+  bool slopes_scale_bias = false;  // ggml's ALiBi, whose bias holds minus the distances
   Bounds bounds;
   Source source;
   double scale = 1, softcap = 0, dropout = 0;

@@ -174,6 +174,7 @@ void read_inputs(const ca_call& given, CheckedCall& call) {
   call.bias =
       Expect(given.bias, "bias", kOptional).of_floats().shaped({batch, heads, queries, keys}, 4);
   call.alibi = Expect(given.alibi, "alibi", kOptional).of_floats().shaped({batch, heads}, 1);
+  call.slopes_scale_bias = call.alibi && extras.slopes_scale_bias;
   call.sinks = Expect(given.sinks, "sinks", kOptional).of_floats().shaped({heads});
   call.scale = given.scale ? *given.scale : 1 / std::sqrt(static_cast<double>(dim));
   require(std::isfinite(call.scale), "scale", "is not finite");

@@ -14,6 +14,7 @@ struct Extras {
   double dropout = 0;
   std::uint64_t seed = 0;
   bool weights_only = false;
+  bool slopes_scale_bias = false;  // see Call; for ca_forward only
 
   // See Source. Negative `keys` are as many as k has rows.
   Index keys = -1, kept = 0, dropped = 0;

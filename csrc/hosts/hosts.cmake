@@ -44,3 +44,16 @@ if(EXISTS "${xla_include}/xla/ffi/api/c_api.h")
 else()
   message(WARNING "jaxlib is not installed, so this build will refuse JAX's arrays.")
 endif()
+
+# Loaded with ctypes, or preloaded into a program. There it must not stand in for others' symbols.
+add_library(llama_cpp MODULE
+  csrc/hosts/llama_cpp/ggml.cpp csrc/hosts/llama_cpp/host.cpp csrc/hosts/llama_cpp/masks.cpp)
+set_target_properties(llama_cpp PROPERTIES
+  PREFIX lib OUTPUT_NAME causal_attention_llama_cpp SUFFIX ${CMAKE_SHARED_LIBRARY_SUFFIX})
+if(LINUX)
+  target_sources(llama_cpp PRIVATE csrc/hosts/llama_cpp/preload.cpp)
+  target_link_libraries(llama_cpp PRIVATE ${CMAKE_DL_LIBS})
+  file(CONFIGURE OUTPUT llama_cpp.map CONTENT "{ global: causal_attention_*; ggml_*; local: *; };")
+  target_link_options(llama_cpp PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/llama_cpp.map)
+endif()
+add_host(llama_cpp)

@@ -72,7 +72,7 @@ class ScoreTile : public Tile<T> {
   // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
   void adjust(Tile<T>* cap_slopes = nullptr) {
     if (call_.softcap) apply_softcap(cap_slopes);
-    if (call_.alibi) apply_alibi();
+    if (call_.alibi && !call_.slopes_scale_bias) apply_alibi();
     if (call_.bias) add_bias();
     hide(this->cells, -kInfinity<T>);
   }
@@ -264,8 +264,9 @@ class ScoreTile : public Tile<T> {
     const TileKeys keys = keys_;
     load_bias();
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+      const Vec<T> factor = call_.slopes_scale_bias ? load(panel_->slope + lane) : splat(T(1));
       for (int key = keys.begin; key < keys.end; ++key) {
-        store(at(key, lane), load(at(key, lane)) + load(bias_.at(key, lane)));
+        store(at(key, lane), fma(factor, load(bias_.at(key, lane)), load(at(key, lane))));
       }
     }
   }

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
     from . import learn as learn
+    from . import llama_cpp as llama_cpp
     from . import transformers as transformers
     from ._api import attention, merge, weights
     from ._caches import KVCache, PagedKVCache
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ._masks import Mask, bidirectional, causal
     from ._precision import get_precision, set_precision
     from ._threads import get_num_threads, set_num_threads
+    from ._usage import usage
 
 __version__ = "0.2.0"
 
@@ -33,6 +35,7 @@ __all__ = [
     "merge",
     "set_num_threads",
     "set_precision",
+    "usage",
     "weights",
 ]
 
@@ -43,8 +46,9 @@ _HOMES = {
     **dict.fromkeys(("get_include", "get_library"), "._library"),
     **dict.fromkeys(("get_precision", "set_precision"), "._precision"),
     **dict.fromkeys(("KVCache", "PagedKVCache"), "._caches"),
+    "usage": "._usage",
 }
-_MODULES = ("compat", "distributed", "learn", "transformers")
+_MODULES = ("compat", "distributed", "learn", "llama_cpp", "transformers")
 
 # Pickles name their classes by the modules that once held them.
 __path__.append(os.path.join(os.path.dirname(__file__), "_old_names"))

@@ -15,8 +15,9 @@ import pytest
 from manual import PAGES, ROOT, blocks, each_page, inline_tokens
 from support import has
 
-# `console` blocks are played by tests/cli/test_command_docs.py, and the others here.
-KINDS = ("python", "py", "sh", "console", "c", "cmake")
+# `console` blocks are played by tests/cli/test_command_docs.py. `python3` and `bash` blocks need
+# llama.cpp, and are played by tests/llama/test_llama_programs.py. The others are played here.
+KINDS = ("python", "py", "sh", "console", "c", "cmake", "python3", "bash")
 NEWER = {
     "activate()": ("torch", "2.9"),
     "nnx.MultiHeadAttention": ("flax", "0.12"),

@@ -22,7 +22,8 @@ LAYERS = [
     ["__main__", "_old_names"],
     ["_cli"],
     ["__init__"],
-    ["learn", "compat", "transformers", "distributed"],
+    ["learn", "compat", "transformers", "distributed", "llama_cpp"],
+    ["_llama_cpp"],
     ["_caches"],
     ["_api"],
     ["_plan"],
@@ -30,6 +31,7 @@ LAYERS = [
     ["_backends"],
     ["_call"],
     ["_masks"],
+    ["_usage"],
     ["_library", "_openmp"],
     ["_threads", "_precision", "_shapes", "_files"],
     ["_arrays"],
@@ -108,7 +110,7 @@ def test_every_option_is_declared_once_and_offered():
 
 def test_the_kernels_includes_point_down():
     order = ["hosts", "api", "products", "kernel", "tiles", "sources", "simd", "runtime", ""]
-    for path in (ROOT / "csrc").glob("*/**/*pp"):
+    for path in (ROOT / "csrc").glob("*/**/*.?pp"):
         own = path.relative_to(ROOT / "csrc").parts[0]
         for folder in re.findall(r'#include "(?:(\w+)/)?[\w/]+\.hpp"', path.read_text()):
             assert order.index(folder) >= order.index(own), path
@@ -116,7 +118,7 @@ def test_the_kernels_includes_point_down():
 
 def test_every_other_module_is_private():
     public = {entry_of(path) for path in SOURCES if not entry_of(path).startswith("_")}
-    assert public == {"compat", "distributed", "learn", "transformers"}
+    assert public == {"compat", "distributed", "learn", "llama_cpp", "transformers"}
 
 
 def test_the_package_and_its_metadata_agree_on_the_version():

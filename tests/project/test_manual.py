@@ -37,7 +37,7 @@ def test_links_lead_somewhere(page):
 @each_page()
 def test_the_files_that_a_page_names_exist(page):
     code = " ".join(x.content for x in inline_tokens(page) if x.type == "code_inline")
-    for path in re.findall(r"(?<![\w/])(?:src|csrc|tests|examples|scripts|\.ci)/[\w./]*", code):
+    for path in re.findall(r"(?<![\w/])(?:src|csrc|tests|examples|scripts|\.ci)/[\w./-]*", code):
         assert (ROOT / path).exists(), path
 
 

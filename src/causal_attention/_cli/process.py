@@ -42,6 +42,10 @@ def run_to_status(argv: Sequence[str] | None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if "--run" in argv:  # before NumPy starts threads, which would take the program's signals
+        with _loading():
+            from .launch import launch
+        return launch(argv)
     with _loading():
         from .arguments import parse_arguments
         from .command import run

@@ -1,0 +1,115 @@
+"""`--run`: starts one of llama.cpp's programs with our host preloaded, and reports on it."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._llama_cpp import HOST, Tally, precision_number
+from .._usage import Usage
+from .messages import CommandError, discard_unwritten, report
+
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(argv: Sequence[str]) -> int:
+    """Returns the program's exit status, as a shell gives it."""
+    split = argv.index("--run")
+    level = _precision(argv[:split])
+    if not argv[split + 1 :]:
+        raise CommandError("--run needs a PROGRAM, such as llama-server (see --help)")
+    name, *arguments = argv[split + 1 :]
+    program = _find(name)
+    # Older releases of llama-bench, unlike the other programs, leave flash attention off.
+    if Path(name).name == "llama-bench" and not {"-fa", "--flash-attn"} & set(arguments):
+        arguments = ["-fa", "1", *arguments]
+
+    with tempfile.NamedTemporaryFile(prefix="causal-attention-") as counts:
+        counts.truncate(ctypes.sizeof(Tally))
+        path = Path(counts.name)
+        seen = Usage(lambda: Tally.from_buffer_copy(path.read_bytes()).read())
+        settings = {
+            "CAUSAL_ATTENTION_RUN_TALLY": counts.name,
+            "CAUSAL_ATTENTION_RUN_PRECISION": str(level),
+        }
+        status = _run_to_end(program, [name, *arguments], os.environ | _preloading() | settings)
+        seen.close()
+
+    if sys.stderr is not None:
+        try:
+            print(f"\n{seen}", file=sys.stderr, flush=True)
+        except OSError:
+            discard_unwritten(sys.stderr)
+    if seen.passed_on and not seen.served:
+        report("warning", "none of the program's attention ran on our kernel")
+    return status
+
+
+def _precision(options: Sequence[str]) -> int:
+    words = [word for option in options for word in option.split("=", 1)]
+    if words and (len(words) != 2 or words[0] != "--precision"):
+        raise CommandError(f"--run comes after {' '.join(options)}; expected only --precision NAME")
+    try:
+        return precision_number(words[1] if words else None)
+    except ValueError as error:
+        raise CommandError(f"--{error}") from None
+
+
+def _find(name: str) -> str:
+    if name.endswith(".py"):
+        raise CommandError(f"--run cannot run a Python script such as {name} yet")
+    if sys.platform != "linux":
+        raise CommandError("--run needs Linux; elsewhere, use causal_attention.llama_cpp.Llama")
+    program = shutil.which(name)
+    if program is None:
+        raise CommandError(f"cannot find the program {name}, or it is not executable")
+    try:
+        linked = subprocess.run(["ldd", os.path.abspath(program)], capture_output=True).stdout
+    except OSError as error:
+        raise CommandError(f"cannot run ldd, to look into {name}: {error.strerror}") from None
+    if b"libggml-base" not in linked:
+        raise CommandError(
+            f"cannot get into {name}, which does not load ggml as a shared library; expected one "
+            "of llama.cpp's programs, built with -DBUILD_SHARED_LIBS=ON, and not a script around it"
+        )
+    return program
+
+
+def _preloading() -> dict[str, str]:
+    """By name and folder, since LD_PRELOAD would split a path at a space."""
+    folder, name = os.path.split(HOST)
+    if {":", ";"} & set(folder):
+        raise CommandError(f"cannot preload from {folder}; expected a path with no : or ; in it")
+    ours = {"LD_PRELOAD": name, "LD_LIBRARY_PATH": folder}
+    return {key: ":".join(filter(None, [os.environ.get(key), ours[key]])) for key in ours}
+
+
+def _run_to_end(program: str, command: Sequence[str], environment: dict[str, str]) -> int:
+    """Forwards the signals that are sent to us alone. A terminal sends its own to both."""
+    awaited = {signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+    prctl = ctypes.CDLL(None).prctl
+
+    def in_child() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # no server outlives us
+
+    with contextlib.ExitStack() as stack:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        try:
+            child = subprocess.Popen(
+                command, executable=program, env=environment, close_fds=False, preexec_fn=in_child
+            )
+        except OSError as error:
+            raise CommandError(f"cannot start {command[0]}: {error.strerror}") from None
+        while (status := child.poll()) is None:
+            sent = signal.sigtimedwait(awaited, 1)
+            if sent and sent.si_signo != signal.SIGCHLD and sent.si_code <= 0:  # by a process
+                child.send_signal(sent.si_signo)
+    return status if status >= 0 else 128 - status
