@@ -6,6 +6,7 @@ from typing import Any
 from .._arrays import Array
 from .._call import Gradients, Plan, Source
 from .._library import Share, kernel, share_nothing
+from .._masks import Bounds
 from .._openmp import runtime
 from .._precision import in_force
 
@@ -22,14 +23,18 @@ def forward(
     kernel.forward(plan, plan.bounds(), q, source, results, threads, runtime(), share, level)
 
 
-def prepared(plan: Plan, share: Share) -> Callable[[Array, Array, Array, Array, int], None]:
-    """`forward` for plain K and V and out alone, in the fewest steps."""
+def prepared(plan: Plan, share: Share) -> Callable[..., None]:
+    """`forward` for out alone, in the fewest steps. A placement may hold more keys than `plan`."""
     bounds, level, new = plan.bounds(), plan.options.precision, tuple.__new__
 
-    def run(q: Array, k: Array, v: Array, out: Array, threads: int) -> None:
-        source = new(Source, (k, v, None))
+    def run(q: Array, k: Array, v: Array, placement: Any, out: Array, threads: int) -> None:
+        call, seen, source = plan, bounds, new(Source, (k, v, placement))
+        if placement is not None:  # the queries stand on the last keys
+            more, (start, stop, position, *rest) = placement.keys - plan.keys, bounds
+            call = new(Plan, (plan.options, plan.queries, placement.keys, *plan[3:]))
+            seen = new(Bounds, (start + more, stop + more, position + more, *rest))
         kernel.forward(
-            plan, bounds, q, source, (out, None, None), threads, runtime(), share, in_force(level)
+            call, seen, q, source, (out, None, None), threads, runtime(), share, in_force(level)
         )
 
     return run

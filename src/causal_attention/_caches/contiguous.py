@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, causal, first_real_keys, window_of, within_window
-from .._plan import Plan, run
+from .._plan import framework_of
 from .files import FilePath, load_histories, save_histories
 from .forms import Form, as_record, check_storage_types
 from .history import ROLLBACK, History
@@ -32,7 +32,7 @@ class KVCache:
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves
     _history: History
     _mask: Mask
-    _checked: tuple[Any, Plan] | None  # the form of the last plain step, and its plan
+    _checked: tuple[Any, Any] | None  # the form of the last plain step, and its replay
 
     def __init__(
         self, *, window: int | None = None, keep_first: int = 0, dtype: Any = None
@@ -63,8 +63,7 @@ class KVCache:
             if form and self._checked and form == self._checked[0]:
                 # Checking a small step would take longer than computing it.
                 history = self._history.extended_alike(k, v, self._needed_from())
-                checked, queries, *_ = self._checked[1]
-                found = run(Plan(checked, queries, history.length), q, history.source())
+                found = self._checked[1](q, *history.source())
             else:
                 history, found = self._check_and_attend(q, k, v, options, form)
             self._history = history
@@ -151,7 +150,7 @@ class KVCache:
         history.check_serves(history.length - queries, f"q has {queries} queries")
         is_as_given = call.q is q and call.k is k and call.v is v
         if form and is_as_given and queries <= k.shape[2] and history.store is self._history.store:
-            self._checked = form, call.plan
+            self._checked = form, framework_of(q, k, v).replay(call.plan, q, v)
         return history, call.attend(history.source())
 
     def _needed_from(self) -> int:

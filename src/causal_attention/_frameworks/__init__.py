@@ -13,7 +13,7 @@ Each offers the same names:
                                          serve them; or else None
 
 Those whose arrays can be written to also have `replay(plan, q, v)`, a function from arrays of
-that form to out, and for the caches `empty` and `transfer`.
+that form (or from q and a source's parts) to out, and for the caches `empty` and `transfer`.
 """
 
 import contextlib

@@ -8,6 +8,7 @@ import numpy as np
 from .._arrays import FLOAT_BITS, holds_integers, is_traced, to_numpy, type_name
 from .._backends import cpu
 from .._call import Plan, Source
+from .._library import share_nothing
 from .._threads import get_num_threads
 
 xp = np
@@ -70,7 +71,13 @@ def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
 
 
 def replay(plan: Plan, q: np.ndarray, v: np.ndarray) -> Any:
-    return lambda q, k, v: attend(plan, q, Source(k, v), False)[0]
+    shape, forward = (*q.shape[:3], v.shape[3]), cpu.prepared(plan, share_nothing)
+
+    def again(q: np.ndarray, k: Any, v: Any, placement: Any = None) -> np.ndarray:
+        forward(q, k, v, placement, out := np.empty(shape, q.dtype), get_num_threads())
+        return out
+
+    return again
 
 
 def empty(shape: tuple[int, ...], name: str) -> np.ndarray:

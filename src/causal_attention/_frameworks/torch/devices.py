@@ -87,11 +87,11 @@ def replay(plan: Plan, q: Tensor, v: Tensor) -> Any:
 
     forward, chosen_or = cpu.prepared(plan, share_tensor), _threads.chosen_or
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Any, v: Any, placement: Any = None) -> Tensor:
         out = (
             q.new_empty(batch, heads, queries, width) if has_one_layout else empty_like_q(q, width)
         )
-        forward(q, k, v, out, chosen_or(torch.get_num_threads()))
+        forward(q, k, v, placement, out, chosen_or(torch.get_num_threads()))
         return out
 
     return attend
