@@ -8,24 +8,22 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def written_whole(path: "str | os.PathLike[str]") -> Iterator[BinaryIO]:
+def written_whole(path: "str | os.PathLike[str]", seeks: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete.
 
     A stream of this process, such as /dev/stdout, is continued: it may be the end of a log.
+    With `seeks`, the file can seek even where `path` is a pipe.
     """
     if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as stream:  # a pipe or /dev/null must stay what it is
-            yield stream
+        through = _drafted if seeks else contextlib.nullcontext
+        # A pipe or /dev/null must stay what it is.
+        with open(path, "wb") as stream, through(stream) as file:
+            yield file
         return
     if (descriptor := _descriptor(os.fspath(path))) is not None:
-        import shutil
-        import tempfile
-
         # By way of a draft, because a file that is open for appending cannot seek back.
-        with tempfile.TemporaryFile() as held, open(descriptor, "wb", closefd=False) as stream:
-            yield held
-            held.seek(0)
-            shutil.copyfileobj(held, stream)
+        with open(descriptor, "wb", closefd=False) as stream, _drafted(stream) as file:
+            yield file
         return
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.part")
@@ -44,6 +42,17 @@ def written_whole(path: "str | os.PathLike[str]") -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
+
+
+@contextlib.contextmanager
+def _drafted(stream: BinaryIO) -> Iterator[BinaryIO]:
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        draft.seek(0)
+        shutil.copyfileobj(draft, stream)
 
 
 def _descriptor(path: str) -> int | None:

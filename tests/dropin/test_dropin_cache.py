@@ -188,6 +188,51 @@ def test_what_it_cannot_serve_is_refused_by_name(tmp_path):
         KVCache.load(tmp_path / "cache")
 
 
+def saved_by(model, path, **options):
+    cache = Cache(model.config, **options)
+    model(tokens(1, 9), **{CACHE: cache})
+    cache.save(path)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("qwen3", {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}, "family"),
+        ("llama", {"rope_theta": 500.0}, r"rotary bases \[10000.0\], and not \[500.0\]"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rotary factors"),
+        ("llama", {"num_attention_heads": 8}, "heads 4, and not 8"),
+        ("llama", {}, "other weights"),
+    ],
+)
+@torch.no_grad()
+def test_another_models_file_or_pickle_is_refused(tmp_path, family, changes, words):
+    maker, other = decoder_twins("llama")[0], twins(tiny_config(family, **changes))[0]
+    cache = saved_by(maker, path := tmp_path / "cache")
+    Cache.load(path).save(path)  # it stays the maker's
+    if changes:
+        with pytest.raises(ValueError, match=words):
+            Cache.load(path, other.config)
+    else:
+        other.model.layers[0].mlp.up_proj.weight.mul_(1.001)  # a light fine-tune
+    for loaded in (copy.deepcopy(Cache.load(path)), pickle.loads(pickle.dumps(cache))):
+        for _ in range(2):
+            with pytest.raises(ValueError, match=words):
+                other(tokens(1, 1), **{CACHE: loaded})
+        maker(tokens(1, 1), **{CACHE: loaded})
+        assert loaded.get_seq_length() == 10
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_the_same_weights_in_another_type_or_without_the_head_are_accepted(tmp_path, dtype):
+    wide, narrow = decoder_twins("llama")[0], twins(tiny_config("llama"))[0].to(dtype)
+    for maker, user in ((wide, narrow), (narrow, wide), (wide, wide.model)):
+        saved_by(maker, tmp_path / "cache", dtype="int8")
+        user(tokens(1, 1), **{CACHE: (loaded := Cache.load(tmp_path / "cache"))})
+        assert loaded.get_seq_length() == 10
+
+
 @pytest.mark.slow
 def test_a_real_model_generates_the_tokens_of_sdpa_alone_and_in_a_batch():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from support import assert_same_bits, peak_growth, random_inputs, shared_files
 
 from causal_attention import KVCache, PagedKVCache, attention, causal
+from causal_attention._caches import records
 
 DTYPES = [None, "bfloat16", "int8", "int4", ("int8", "int4")]
 
@@ -143,6 +146,76 @@ def test_a_bad_file_is_refused_by_name(tmp_path, spoil, words):
         KVCache.load(path)
     with pytest.raises(FileNotFoundError):
         KVCache.load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("dtype", [None, ("int8", "int4")])
+def test_damage_to_any_byte_is_refused(tmp_path, dtype):
+    cache = KVCache(dtype=dtype)
+    cache.append(*random_inputs(0, 0, 2, 2)[1:])
+    cache.save(path := tmp_path / "cache")
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 3]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|no cache|expected a file|newer release"):
+            KVCache.load(path)
+
+
+def test_the_checksums_are_as_documented_and_outlast_another_writer(tmp_path):
+    cache = filled(dtype="int8")
+    cache.save(path := tmp_path / "cache")
+    rewritten(lambda *_: None)(path)
+    with safe_open(path, "np") as file:
+        metadata = file.metadata()
+    parts = load_file(path) | {name: metadata[name].encode() for name in ("layers", "model")}
+    assert json.loads(metadata["checksums"]) == {
+        n: f"{zlib.crc32(x):08x}" for n, x in parts.items()
+    }
+    assert_same_bits(KVCache.load(path).read()[0], cache.read()[0])
+    path.write_bytes(path.read_bytes()[:-1024] + bytes(1024))
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        KVCache.load(path)
+
+
+@pytest.mark.parametrize("dtype", [None, ("int4", "int8")])
+@pytest.mark.parametrize("window", [{}, {"window": 5, "keep_first": 35}, {"window": 70}])
+@pytest.mark.parametrize("size", [1, 2000])
+def test_the_size_of_the_pieces_changes_nothing(tmp_path, monkeypatch, dtype, window, size):
+    cache = filled(300, dtype=dtype, **window)
+    cache.save(tmp_path / "whole")
+    monkeypatch.setattr(records, "_PIECE_BYTES", size)
+    KVCache.load(tmp_path / "whole").save(tmp_path / "again")
+    cache.save(tmp_path / "pieces")
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_saving_and_loading_hold_no_second_copy_and_say_when_memory_is_short(tmp_path):
+    setup = f"""
+    import numpy as np, causal_attention as ca, resource
+    x, cache, path = np.ones((2, 32768, 128), "f4"), ca.KVCache(), {str(tmp_path / "cache")!r}
+    cache.append(x, x)  # 64 MiB
+    """
+    assert peak_growth(setup, "cache.save(path)") < 16
+    work = """
+    assert len(ca.KVCache.load(path)) == 32768
+    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**25,) * 2)
+    try:
+        raise SystemExit(f"loaded {ca.KVCache.load(path)}")
+    except MemoryError:
+        cache.save(path)
+    """
+    assert peak_growth(setup, work) < 64 + 24
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no named pipes")
+def test_a_cache_can_be_saved_into_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with ThreadPoolExecutor(1) as thread:
+        received = thread.submit((tmp_path / "pipe").read_bytes)
+        filled().save(tmp_path / "pipe")
+    filled().save(tmp_path / "file")
+    assert received.result() == (tmp_path / "file").read_bytes()
 
 
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import write_e585042 as second
+import write_version_2 as version_2
 from support import assert_same_bits, needs, python_output
 from write_ba1b857 import CACHES, inputs, masks
 from write_version_1 import caches
@@ -83,6 +84,20 @@ def test_saved_caches_of_format_1():
     assert_same_bits(plain.read(), np.load(folder / "plain.npy"))  # as e585042 read it
 
 
+def test_saved_caches_of_format_2():
+    folder = FIRST_RELEASE.with_name("version_2")
+    plain = ca.KVCache.load(folder / "plain.safetensors")
+    assert_same_bits(plain.read(), np.load(folder / "plain.npy"))
+    model, ids = version_2.model(), torch.arange(41)[None]
+    cache = ca.transformers.Cache.load(folder / "model.safetensors", model.config)
+    with torch.no_grad():
+        found = model(ids[:, 40:], past_key_values=cache).logits
+        torch.testing.assert_close(found, model(ids).logits[:, 40:], atol=0.02, rtol=0)
+        model.model.norm.weight += 1
+        with pytest.raises(ValueError, match="other weights"):
+            model(ids, past_key_values=ca.transformers.Cache.load(folder / "model.safetensors"))
+
+
 @pytest.fixture
 def of_second_release():
     return pickle.loads((SECOND_RELEASE / "objects.pickle").read_bytes())
@@ -106,6 +121,14 @@ def test_caches_of_each_type_hold_the_same_values_and_decode_on(of_second_releas
         np.testing.assert_allclose(
             found, ca.attention(step[0], *cache.read(), mask=mask), atol=1e-5
         )
+
+
+def test_a_windowed_integer_cache_of_format_1_still_goes_back_64_tokens(tmp_path):
+    ca.KVCache.load(SECOND_RELEASE / "window.safetensors").save(tmp_path / "again")
+    cache, tokens = ca.KVCache.load(tmp_path / "again"), second.tokens_for("window")
+    cache.truncate(189 - 64)
+    whole = ca.attention(*tokens, mask=ca.causal(window=5, keep_first=2))
+    np.testing.assert_allclose(cache.attend(*tokens[..., 125:, :]), whole[..., 125:, :], atol=0.3)
 
 
 @pytest.mark.parametrize("dtype", second.POOLS)

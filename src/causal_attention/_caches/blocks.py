@@ -1,6 +1,7 @@
 """Keys and values on the CPU, in the blocks that the kernel reads best."""
 
 import contextlib
+import copy
 import math
 import mmap
 from typing import Any, TypeVar
@@ -106,6 +107,14 @@ class BlockStore:
     def copy_slab(self, slab: int, target: int) -> None:
         for blocks in self._settled():
             blocks.data[target] = blocks.data[slab]
+
+    def part(self, slabs: slice, heads: slice, rows: range) -> "BlockStore":
+        """A view, for `records` and `restore`. `rows` begins a block."""
+        place = slabs, heads, slice(rows.start // BLOCK_KEYS, blocks_for(rows.stop))
+        k, v = (x._replace(data=x.data[place]) for x in self._settled())
+        found = copy.copy(self)
+        found._blocks = k, v
+        return found
 
     def records(self, rows: int, slabs: Any = slice(None)) -> Records:
         found = {}

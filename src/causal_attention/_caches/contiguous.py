@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import Array, check_integer, framework_name
 from .._masks import Mask, causal, first_real_keys, window_of, within_window
 from .._plan import framework_of
-from .files import FilePath, load_histories, save_histories
+from .files import FilePath, Saved, load_histories, save_histories
 from .forms import Form, as_record, check_storage_types
 from .history import ROLLBACK, History
 from .steps import CacheCall, in_turn, read_call, step_form
@@ -101,12 +101,12 @@ class KVCache:
     @in_turn
     def save(self, path: FilePath) -> None:
         """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
-        save_histories(path, _KIND, [self._history])
+        save_histories(path, _KIND, Saved([self._history]))
 
     @classmethod
     def load(cls, path: FilePath) -> "KVCache":
         """The cache that `save` wrote. Any other file raises a ValueError."""
-        histories = load_histories(path, _KIND)
+        histories = load_histories(path, _KIND).histories
         if len(histories) != 1 or histories[0] is None:
             raise ValueError(f"{path} is a damaged cache file: it does not hold one layer")
         cache = cls()

@@ -23,6 +23,7 @@ from .._shapes import check_no_wider
 BITS = FLOAT_BITS | {"int8": 8, "int4": 4}
 
 CENTRES = "k_centres"  # the one record that goes by block
+CENTRING = (CENTRES, "k_centred")
 
 Records = dict[str, np.ndarray]
 StorageTypes = tuple[str | None, str | None]  # for K and for V; None is the input's
@@ -87,6 +88,18 @@ class Form(NamedTuple):
 
     def sides(self) -> dict[str, Side]:
         return {"k": self.k, "v": self.v}
+
+    def record_types(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """Each record's type, and its shape for one token or block."""
+        found: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
+        for name, side in self.sides().items():
+            found[name] = side.record_type, (side.record_width,)
+            if side.is_quantised:
+                found[f"{name}_scales"] = np.dtype(np.uint16), ()
+        if self.k.is_quantised:
+            found[CENTRES] = np.dtype(np.uint16), (self.k.dim,)
+            found["k_centred"] = np.dtype(np.uint8), ()
+        return found
 
     def bytes_for(self, tokens: int, blocks: int) -> int:
         """Of one batch row."""

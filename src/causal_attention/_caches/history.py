@@ -8,9 +8,11 @@ from .._arrays import Array, holds_integers, to_numpy
 from .._plan import BLOCK_KEYS, Placement, Source, framework_named, reads_in_place
 from .blocks import BlockStore, blocks_for
 from .forms import CENTRES, Form, Records, StorageTypes, check_in_range, reach_of
+from .records import Extent, Reader, reader_of
 
 ROLLBACK = 64  # tokens that a cache with a window can take back
 _LEAST_SPARE = 64  # tokens
+_OPTIONAL = ("padding", "uncentred")  # in a description
 _new = tuple.__new__  # in a small step, constructors and `_replace` would take a fifth of the time
 
 
@@ -28,6 +30,7 @@ class History(NamedTuple):
     dropped: int = 0  # how many keys, straight after the kept ones, have been let go
     gap: int = 0  # of those, how many have no row: whole blocks
     padding: int = 0  # of the kept keys, how many are there for rows that start with padding
+    uncentred: int = 0  # so many first keys were stored by a release that had no centres
 
     @classmethod
     def starting_at(cls, key: int, types: StorageTypes, window: int) -> "History":
@@ -73,8 +76,9 @@ class History(NamedTuple):
             needed_from > 0 and self._is_oversized(needed_from, added)
         ):
             found = self.without_keys_before(needed_from)._with_room(added)
-        types, window, kept, store, length, dropped, gap, padding = found
-        found = _new(History, (types, window, kept, store, length + added, dropped, gap, padding))
+        types, window, kept, store, length, dropped, gap, padding, uncentred = found
+        fields = types, window, kept, store, length + added, dropped, gap, padding, uncentred
+        found = _new(History, fields)
         found.store.write(found._placement(), k, v, self.length)
         return found
 
@@ -102,7 +106,10 @@ class History(NamedTuple):
             found = self._replace(length=length, dropped=0, gap=0)
         else:
             if length < self.length:
-                self.check_serves(length, request, self._beyond_window())
+                more = self._beyond_window()
+                if length <= self.uncentred:  # that release held no more than the window
+                    more = int(self.window == 1)
+                self.check_serves(length, request, more)
             found = self._replace(length=length)
         rows, store = length - found.gap, self.store
         if store is None or store.room <= 2 * _with_spare(rows + ROLLBACK):
@@ -144,40 +151,51 @@ class History(NamedTuple):
         )
         return k, v
 
-    def contents(self) -> tuple[dict[str, Any], Records]:
-        """All that it holds, in no layout: a description for JSON, and the arrays."""
+    def describe(self) -> dict[str, Any]:
+        """For JSON. With the records, it is all that a history holds, in no layout."""
         described = {
             name: getattr(self, name) for name in ("types", "window", "kept", "length", "dropped")
         }
-        if self.padding:
-            described["padding"] = self.padding
-        if self.store is None:
-            return described | {"form": None}, {}
-        records = {
-            name: np.concatenate([x[:, :, span.start : span.stop] for span in self._held(name)], 2)
-            for name, x in self.store.records(self.length - self.gap).items()
-        }
-        return described | {"form": self.store.form.describe()}, records
+        described |= {name: x for name in _OPTIONAL if (x := getattr(self, name))}
+        return described | {"form": self.store and self.store.form.describe()}
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any]) -> "History":
+        """Still without a store: see `filled`."""
+        fields = {name: described[name] for name in ("window", "kept", "length", "dropped")}
+        fields |= {name: described.get(name, 0) for name in _OPTIONAL}
+        found = cls((described["types"][0], described["types"][1]), **fields)
+        return found._replace(gap=found._widest_gap())
+
+    def extent(self, form: Form | None = None, batch: int = 0) -> Extent:
+        """Of its own store, or of one with that form and batch size."""
+        if form is None:
+            form, batch = self.store.form, self.store.slabs
+        kept, end = blocks_for(self.kept), blocks_for(self.length - self.gap)
+        recent = range(kept + blocks_for(self._widest_gap() - self.gap), end)
+        blocks = [range(kept), recent] if self.dropped else [range(end)]
+        return Extent(form, batch, self._held_rows(), blocks)
+
+    def filled(
+        self, extent: Extent, reader: Reader, names: list[str], device: Any = None
+    ) -> "History":
+        store = _new_store(extent.form, extent.batch, _with_spare(self.length - self.gap), device)
+        extent.fill(store, reader, names)
+        is_uncentred = self.dropped and extent.form.k.is_quantised and CENTRES not in names
+        return self._replace(store=store, uncentred=self.length if is_uncentred else self.uncentred)
+
+    def contents(self) -> tuple[dict[str, Any], Records]:
+        return self.describe(), self.extent().read_whole(self.store) if self.store else {}
 
     @classmethod
     def from_contents(
         cls, described: dict[str, Any], records: Records, device: Any = None
     ) -> "History":
-        fields = {name: described[name] for name in ("window", "kept", "length", "dropped")}
-        fields["padding"] = described.get("padding", 0)
-        found = cls((described["types"][0], described["types"][1]), **fields)
+        found = cls.from_description(described)
         if described["form"] is None:
             return found
-        found = found._replace(gap=found._widest_gap())
-        form, room = Form.from_description(described["form"]), _with_spare(found.length - found.gap)
-        store = _new_store(form, len(records["k"]), room, device)
-        if hole := found.dropped - found.gap:
-            records = {
-                name: x if name == CENTRES else np.insert(x, [found.kept] * hole, 0, 2)
-                for name, x in records.items()
-            }
-        store.restore(records)
-        return found._replace(store=store)
+        extent = found.extent(Form.from_description(described["form"]), len(records["k"]))
+        return found.filled(extent, reader_of(records), list(records), device)
 
     def __deepcopy__(self, memo: object) -> "History":
         return self if self.store is None else self.with_rows(np.arange(self.store.slabs))
@@ -190,18 +208,12 @@ class History(NamedTuple):
         return _new(Placement, (self.length, kept_rows, self.gap, None, None, None))
 
     def _widest_gap(self) -> int:
-        return max(0, (self.kept + self.dropped) // BLOCK_KEYS * BLOCK_KEYS - self._kept_rows())
+        first = min(self.kept + self.dropped, self.length - 1)  # the next key may read the last
+        return max(self.gap, first // BLOCK_KEYS * BLOCK_KEYS - self._kept_rows())
 
     def _held_rows(self) -> list[range]:
         recent = range(self.kept + self.dropped - self.gap, self.length - self.gap)
         return [range(self.kept), recent] if self.dropped else [range(self.length)]
-
-    def _held(self, record: str) -> list[range]:
-        """The rows of that record, or the blocks."""
-        if record != CENTRES:
-            return self._held_rows()
-        kept, unused = blocks_for(self.kept), blocks_for(self._widest_gap() - self.gap)
-        return [range(kept), range(kept + unused, blocks_for(self.length - self.gap))]
 
     def _beyond_window(self) -> int:
         return reach_of(self.window, self.types) - self.window

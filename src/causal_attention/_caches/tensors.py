@@ -1,5 +1,6 @@
 """Keys and values on a GPU, as plain tensors. The methods are those of `BlockStore`."""
 
+import copy
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ class TensorStore:
             for span in spans:
                 new[:, :, end : end + len(span)] = old[list(slabs), :, span.start : span.stop]
                 end += len(span)
+        return found
+
+    def part(self, slabs: slice, heads: slice, rows: range) -> "TensorStore":
+        found = copy.copy(self)
+        found._k, found._v = (x[slabs, heads, rows.start : rows.stop] for x in (self._k, self._v))
         return found
 
     def records(self, rows: int) -> Records:

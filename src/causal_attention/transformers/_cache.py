@@ -9,13 +9,13 @@ import transformers
 from torch import Tensor
 from transformers import cache_utils
 
-from .._caches import History, check_storage_types, load_histories, save_histories
+from .._caches import History, Saved, check_storage_types, load_histories, save_histories
 from .._torch_internals import outside_graph
 from .._versions import require
 from ._cache_layer import KIND, check_tokens, refuse_tracing
 from ._cache_layer import Layer as Layer  # pickles name it here
 from ._documents import STARTS
-from ._origin import Origin, check_same, describe_model
+from ._origin import Origin, check_same, describe_config, describe_model
 from ._repeats import check_tokens_are_new
 
 _CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
@@ -90,7 +90,7 @@ class Cache(transformers.Cache):
 
     def reset(self) -> None:
         self._change_all(super().reset)
-        self._is_torn = False
+        self._origin, self._is_torn = None, False
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
@@ -132,12 +132,15 @@ class Cache(transformers.Cache):
                     f"layer {index} holds a recurrent state, which cannot be saved; "
                     "expected attention layers alone"
                 )
-        save_histories(path, KIND, [getattr(layer, "history", None) for layer in self.layers])
+        histories = [getattr(layer, "history", None) for layer in self.layers]
+        origin = self._origin or (self._config and describe_config(self._config))
+        save_histories(path, KIND, Saved(histories, origin))
 
     @classmethod
     def load(cls, path: Any, config: Any = None) -> "Cache":
-        """The cache that `save` wrote. With `config`, one for other layers is refused."""
-        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in load_histories(path, KIND)]
+        """The cache that `save` wrote. Another model is refused: by `config`, or on first use."""
+        histories, origin = load_histories(path, KIND)
+        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in histories]
         while layers and layers[-1] is None:
             layers.pop()
         if config is None:
@@ -151,7 +154,9 @@ class Cache(transformers.Cache):
                     f"{path} has layers with the windows {_windows(layers)}; "
                     f"expected {config.model_type}'s {_windows(cache.layers)}"
                 )
+            check_same(origin or {}, describe_config(cache._config), str(path))
         transformers.Cache.__init__(cache, layers=layers)
+        cache._origin, cache._awaits_check = origin, True
         return cache
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":

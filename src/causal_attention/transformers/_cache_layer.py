@@ -40,6 +40,7 @@ class State(NamedTuple):
 
 
 class Layer(cache_utils.CacheLayerMixin):
+    __module__ = "causal_attention.transformers._cache"  # pickles name it so
     is_croppable = True
 
     def __init__(self, history: History) -> None:
