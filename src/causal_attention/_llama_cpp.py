@@ -3,7 +3,7 @@
 import ctypes
 
 from ._library import shared_library
-from ._precision import check_precision, in_force
+from ._precision import check_precision, get_precision, in_force
 from ._usage import Totals
 
 HOST = shared_library("causal_attention_llama_cpp")
@@ -32,5 +32,6 @@ class Tally(ctypes.Structure):
 
 
 def precision_number(name: str | None) -> int:
-    """The C library's number for it."""
-    return in_force(check_precision("high" if name is None else name))
+    """The C library's number. llama.cpp's cache is never float32, so "auto" is "high"."""
+    name = get_precision() if name is None else name
+    return in_force(check_precision("high" if name == "auto" else name))

@@ -45,7 +45,8 @@ class Llama(llama_cpp.Llama):
     It takes the same arguments and one more. Flash attention is on, whatever `flash_attn` says.
 
     Args:
-        precision: One of the names of `set_precision`.
+        precision: One of the names of `set_precision`, whose setting at this moment is the default.
+            Here "auto" stands for "high".
     """
 
     def __init__(self, *args: Any, precision: str | None = None, **options: Any) -> None:

@@ -157,6 +157,8 @@ def test_the_precision_is_high_unless_chosen_and_survives_a_pickle(model_file):
     default, high, highest = (ours(model_file(), precision=x) for x in (None, "high", "highest"))
     np.testing.assert_array_equal(logits(default), logits(high))
     np.testing.assert_array_equal(logits(pickle.loads(pickle.dumps(highest))), logits(highest))
+    causal_attention.set_precision("highest")
+    np.testing.assert_array_equal(logits(ours(model_file())), logits(highest))
     with pytest.raises(ValueError, match="precision is 'low'"):
         ours(model_file(), precision="low")
 
