@@ -19,7 +19,8 @@ if [ ! -e "$work/done" ]; then
   python -m pip install --quiet --no-deps --target "$work/py" diskcache gguf sentencepiece
   mv "$work/llama_cpp" "$work/py" # it then shares the programs' build
   cmake -S "$LLAMA_CPP_SOURCE" -B "$work/native" -G Ninja -DCMAKE_BUILD_TYPE=Release \
-    -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
+    -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DCMAKE_{C,CXX}_FLAGS=-w >/dev/null
   ninja -C "$work/native" --quiet llama-bench llama-server test-backend-ops
   touch "$work/done"
 fi

@@ -205,7 +205,7 @@ const Expect& apart_from_inputs(const Expect& result, const Call& call) {
 }  // namespace
 
 void check_forward(const ca_call* pointer, CheckedCall& call) {
-  const ca_call given = read_struct(pointer, "the call");
+  const ca_call& given = read_struct(pointer, "the call");
   read_inputs(given, call);
   const auto [batch, heads, queries, dim] = call.q.shape;
   const Type sums = call.sum_type();
@@ -221,8 +221,8 @@ void check_forward(const ca_call* pointer, CheckedCall& call) {
 
 Gradients check_backward(const ca_call* call_pointer, const ca_gradients* pointer,
                          CheckedCall& call) {
-  const ca_call given = read_struct(call_pointer, "the call");
-  const ca_gradients wanted = read_struct(pointer, "the gradients");
+  const ca_call& given = read_struct(call_pointer, "the call");
+  const ca_gradients& wanted = read_struct(pointer, "the gradients");
   read_inputs(given, call);
   const Source& source = call.source;
   require(!source.pages && !source.query_starts && given.key_counts.type == CA_ABSENT &&

@@ -10,24 +10,28 @@
 
 namespace attention {
 
-[[noreturn]] inline void refuse(const char* name, const std::string& fault) {
-  throw std::invalid_argument(name + (" " + fault));
+[[noreturn]] NOINLINE inline void refuse(const char* name, std::string_view fault) {
+  throw std::invalid_argument(std::string(name).append(" ").append(fault));
 }
 
-inline void require(bool holds, const char* name, const char* fault) {
+INLINE void require(bool holds, const char* name, const char* fault) {
   if (!holds) refuse(name, fault);
 }
 
-inline Index within(Index value, Index least, Index most, const char* name) {
-  if (least <= value && value <= most) return value;
+[[noreturn]] NOINLINE inline void refuse_number(Index value, Index least, Index most,
+                                                const char* name) {
   refuse(name, "is " + std::to_string(value) + "; expected " + std::to_string(least) + " to " +
                    std::to_string(most));
 }
 
-// A copy of a struct that begins with its size, and that another release's header may have
-// declared.
+INLINE Index within(Index value, Index least, Index most, const char* name) {
+  if (value < least || value > most) refuse_number(value, least, most, name);
+  return value;
+}
+
+// A struct that begins with its size, and that another release's header may have declared.
 template <class Struct>
-Struct read_struct(const Struct* given, const char* name) {
+const Struct& read_struct(const Struct* given, const char* name) {
   constexpr std::size_t kMostBytes = 1 << 14;
   require(given, name, "is NULL");
   // No struct has grown yet. One that does must take its first size too, and zeros for the rest.
@@ -47,7 +51,7 @@ class Expect {
   using Lengths = std::initializer_list<Index>;
   static constexpr Index kAny = -1;
 
-  Expect(const ca_array& array, const char* name, bool optional = false) : name_(name) {
+  INLINE Expect(const ca_array& array, const char* name, bool optional = false) : name_(name) {
     if (array.type == CA_ABSENT) {
       require(optional && !array.data, name, array.data ? "has no type" : "is missing");
     } else {
@@ -137,7 +141,7 @@ class Expect {
 
  private:
   // Within these limits no index or count of bytes overflows.
-  void read(const ca_array& array) {
+  NOINLINE void read(const ca_array& array) {
     constexpr double kMostElements = 0x1p52, kMostBytes = 0x1p56;
     require(0 < array.type && array.type < std::ssize(kTypes), name_, "has an unknown type");
     tensor_.data = static_cast<char*>(array.data);

@@ -62,7 +62,7 @@ class TileRuns {
 };
 
 template <class P>
-class alignas(kCacheLine) Decode final : public KeyLoop {
+class alignas(kCacheLine) Decode final : public KeyLoop, public InArena {
   using T = typename P::Sum;
 
  public:
@@ -95,7 +95,7 @@ class alignas(kCacheLine) Decode final : public KeyLoop {
   }
 
  private:
-  struct Head {
+  struct Head : InArena {
     Head(const Call& call, int stride)
         : sums(ScoreRows<T>::kMostRows * stride),
           tile_sums(ScoreRows<T>::kMostRows * stride),

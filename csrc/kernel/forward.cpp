@@ -28,7 +28,7 @@ int route_for(const Call& call, const BlockPlace& place) {
 
 // One thread's share.
 template <class T>
-class Worker {
+class Worker : public InArena {
  public:
   Worker(const Call& call, const ExpiryIndex& expiry, int panels, unsigned routes, Index slots)
       : block_(call, expiry, panels) {

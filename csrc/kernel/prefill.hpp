@@ -32,7 +32,7 @@
 namespace attention::ISA {
 
 template <class P>
-class alignas(kCacheLine) Prefill final : public KeyLoop {
+class alignas(kCacheLine) Prefill final : public KeyLoop, public InArena {
   using T = typename P::Sum;
 
  public:

@@ -15,7 +15,7 @@ class IntegerDecodeProduct {
   // A prompt's last block may be short too, but how it is cut depends on the threads.
   static bool serves(const Call& call, const BlockPlace& place) {
     const Type k = call.source.k.type, v = call.source.v.type;
-    return call.precision != CA_PRECISION_HIGHEST && pairs_are_faster() &&
+    return call.precision != CA_PRECISION_HIGHEST && kMultipliesPairs &&
            ((is_quantised(k) && is_quantised(v)) || (is_grouped(k) && is_grouped(v))) &&
            call.dim() <= kMostSteps && call.value_dim() % (2 * kWidth) == 0 &&
            place.rows == call.queries(place.sequence) * call.group();

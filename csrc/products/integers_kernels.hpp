@@ -171,9 +171,8 @@ struct IntegerKernels {
         found.by_step = Kernel::by_step;
         if constexpr (is_grouped(Stored)) found.by_key = Kernel::by_key;
       };
-      if (kVectorBytes == 64 || has_vnni())
-        return take(IntegerKernel<Stored, count.value, kMayHaveVnni>());
-      if constexpr (kVectorBytes != 64) take(IntegerKernel<Stored, count.value, false>());
+      has_vnni() ? take(IntegerKernel<Stored, count.value, kMayHaveVnni>())
+                 : take(IntegerKernel<Stored, count.value, false>());
     });
     return found;
   }

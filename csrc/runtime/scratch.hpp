@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "call.hpp"
@@ -28,6 +29,13 @@ class Arena {
     return arena->memory_->bytes + std::exchange(arena->used_, arena->used_ + lines * kCacheLine);
   }
 
+  static bool holds(const void* address) {
+    const Memory* memory = current_ ? current_->memory_ : nullptr;
+    return memory &&
+           reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(memory) <
+               kBytes;
+  }
+
  private:
 #ifdef __SANITIZE_ADDRESS__
   static constexpr std::size_t kBytes = kCacheLine;  // or an overrun would go unseen
@@ -43,6 +51,17 @@ class Arena {
   Arena* outer_;
   Memory* memory_;
   std::size_t used_ = 0;
+};
+
+// A base for large objects that one thread makes and ends within a call.
+struct InArena {
+  static void* operator new(std::size_t bytes, std::align_val_t alignment) {
+    void* const taken = Arena::take(bytes);
+    return taken ? taken : ::operator new(bytes, alignment);
+  }
+  static void operator delete(void* address, std::align_val_t alignment) {
+    if (!Arena::holds(address)) ::operator delete(address, alignment);
+  }
 };
 
 template <class T>

@@ -22,15 +22,20 @@ constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
 #endif
 
-// NEON's widening multiplies take as many instructions as its float ones. So does AVX-512 without
-// VNNI, where a multiply and its add share the two units that floats have.
-inline bool pairs_are_faster() {
+// NEON's widening multiplies take as many instructions as its float ones.
 #if defined(ISA_NEON)
-  return false;
-#elif defined(ISA_AVX512)
+constexpr bool kMultipliesPairs = false;
+#else
+constexpr bool kMultipliesPairs = true;
+#endif
+
+// In AVX-512 without VNNI, a multiply and its add share the two units that floats have. Pairs then
+// gain only on stored integers, which they need not widen.
+inline bool pairs_are_faster() {
+#if defined(ISA_AVX512)
   return has_vnni();
 #else
-  return true;
+  return kMultipliesPairs;
 #endif
 }
 
@@ -134,7 +139,12 @@ INLINE void put_lanes_in_order(Vec<Pair> (&sums)[2]) {
 template <bool Vnni, bool InMemory = false>
 INLINE Vec<Pair> add_pair_products(Vec<Pair> sum, Vec<Pair> a, const Vec<Pair>* b) {
 #if defined(ISA_AVX512)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(*b));
+  if constexpr (Vnni) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(*b));
+  } else {
+    Vec<Pair> products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(*b));
+  }
   return sum;
 #elif defined(ISA_AVX2)
   Vec<Pair> products;

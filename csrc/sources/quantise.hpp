@@ -80,9 +80,11 @@ NOINLINE Quantised quantise(const float* cells, float* integers, int dim, Type t
   for (int i = 0; i < dim; ++i) {
     store(integers + i * Stride, spoilt == 0 ? nearest(load(cells + i * Stride) * inverse) : V{});
   }
+  // Beside a huge centre a key is lost in the subtraction, and what is left may round exactly.
+  constexpr float kFloatError = 0x1p-20f;
   V error;
   for (int i = 0; i < kLanes<float>; ++i)
-    error[i] = peak[i] ? std::sqrt(least_error[i]) * std::abs(peak[i]) : 0;
+    error[i] = peak[i] ? (std::sqrt(least_error[i]) + kFloatError) * std::abs(peak[i]) : 0;
   const V none = splat(std::numeric_limits<float>::quiet_NaN());
   return {to_bfloat(spoilt == 0 ? best : none), spoilt == 0 ? error : none};
 }

@@ -93,7 +93,6 @@ def test_one_long_sequence_among_short_ones_is_shared_by_32_threads(heads):
     machine = CountingThreads(32, keys_read)
     assert library.ca_forward(call, machine.threads) == OK
     assert (call.given["out"] == 1).all()
-    print(f"{keys.sum() * heads / machine.time:.1f}x")
     assert keys.sum() * heads / machine.time >= 24
 
 

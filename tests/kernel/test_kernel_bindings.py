@@ -41,7 +41,8 @@ def call(pass_name, **changes):
     return kernel.backward(*first, *rest, 2, None, share_nothing)
 
 
-BLOCKS = Blocks(zeros(1, 1, 1, 32 * 10, dtype=np.uint8), "int8", 8)
+V_BLOCKS = Blocks(zeros(1, 1, 1, 32 * (8 + 2), dtype=np.uint8), "int8", 8)
+K_BLOCKS = V_BLOCKS._replace(data=zeros(1, 1, 1, 32 * (8 + 2 + 1) + 8 * 2, dtype=np.uint8))
 SPELLED_OUT = dict.fromkeys(("start", "stop", "position"), zeros(1, 4, dtype=np.int64))
 REFUSAL = "expected|kernel|read-only|missing|place|rise|needs|no such|laid out|has no|takes no"
 INPUTS = [
@@ -57,11 +58,11 @@ INPUTS = [
     {"v": zeros(1, 1, 5, 8)},
     {"v": None},
     {"k": zeros(1, 1, 6, 8, dtype=np.int8)},
-    {"k": BLOCKS},
-    {"k": BLOCKS._replace(element="float32"), "v": BLOCKS},
-    {"k": BLOCKS, "v": BLOCKS._replace(dim=9)},
-    {"k": BLOCKS, "v": BLOCKS, "placement": Placement(33)},
-    {"k": BLOCKS, "v": BLOCKS, "placement": Placement(6, 0, 3)},
+    {"k": K_BLOCKS},
+    {"k": K_BLOCKS._replace(element="float32"), "v": V_BLOCKS},
+    {"k": K_BLOCKS, "v": V_BLOCKS._replace(dim=9)},
+    {"k": K_BLOCKS, "v": V_BLOCKS, "placement": Placement(33)},
+    {"k": K_BLOCKS, "v": V_BLOCKS, "placement": Placement(6, 0, 3)},
     {**SPELLED_OUT, "start": zeros(1, 4)},
     {**SPELLED_OUT, "stop": zeros(1, 3, dtype=np.int64)},
     {**SPELLED_OUT, "position": zeros(2, 4, dtype=np.int64)},
@@ -107,7 +108,7 @@ def test_an_array_that_does_not_match_the_call_is_refused(pass_name, mistakes):
 
 
 def test_tokens_move_only_within_a_cache():
-    source, tokens = Source(BLOCKS, BLOCKS, Placement(32)), zeros(1, 1, 4, 8)
+    source, tokens = Source(K_BLOCKS, V_BLOCKS, Placement(32)), zeros(1, 1, 4, 8)
     cpu.transfer(source, tokens, tokens, 28, True, 1)
     for k, first_keys in [(tokens, 29), (tokens, -1), (tokens, integers(0, 0)),
                           (tokens[..., :7], 0), (zeros(2, 1, 4, 8), 0),

@@ -28,6 +28,7 @@ CASES = {
     "int16": Case(np.float32, "high", (192, 203), 4e-4),
     "integers": Case(np.float32, "auto", (1, 2, 5, 7, 10), 1e-4, "int8"),
 }
+MAY_DECLINE = {"neon": ("int16", "integers"), "avx512": ("int16",)}
 
 
 @pytest.mark.parametrize("keys", [1, 77, 128])
@@ -40,7 +41,7 @@ def test_one_tile(name, keys, dim, build):
         cache = KVCache(dtype=stored)
         attend = cache.attend if stored else attention
         found = attend(q, k, v, mask=bidirectional(), precision=precision)
-        if "float" not in name and build in ("neon", "avx512") and kernel.products_run() != [name]:
+        if name in MAY_DECLINE.get(build, ()) and kernel.products_run() != [name]:
             pytest.skip("floats are as fast on this CPU")
         assert kernel.products_run() == [name]
         k, v = cache.read() if stored else (k, v)
