@@ -40,7 +40,7 @@ def test_every_number_of_rows_through_a_cache(dim, value_dim, given, held):
     q, k, v = random_inputs(0, PROMPT, 800, dim, value_dim, dtype=given)
     valid = np.arange(800) != 700
     k[:, :, ~valid] = v[:, :, ~valid] = np.nan
-    options = {"mask": causal(valid=valid), "sinks": [1.0], "softcap": 5.0}
+    options = {"mask": causal(valid=valid), "sinks": [1.0], "softcap": 5.0, "precision": "highest"}
     cache = KVCache(dtype=held)
     whole = cache.attend(q, k, v, **options)
     assert np.isfinite(whole.astype(float)).all()

@@ -222,4 +222,4 @@ def _pages_of(sequence: Sequence) -> np.ndarray:
 
 def _joined(pages: Iterable[np.ndarray]) -> np.ndarray:
     found = np.concatenate([_NO_PAGES, *pages])
-    return found.compress(found != LOST)
+    return found[found != LOST]

@@ -41,7 +41,9 @@ class Pattern(NamedTuple):
 
     def is_banded(self) -> bool:
         """Whether it is the same for every query, but for a shift."""
-        return not (self.chunk or self.others or [x for x in _UNBANDED if self[x] is not None])
+        if self.chunk or len(self.others):  # Dynamo cannot take the truth of this tuple
+            return False
+        return not [x for x in _UNBANDED if self[x] is not None]
 
     def parts(self) -> list["Pattern"]:
         return [self._replace(others=()), *self.others] if self.others else [self]
