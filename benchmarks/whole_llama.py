@@ -33,7 +33,7 @@ ON, OFF, HIGHEST = (
 )
 FLOOR = "ours, less the time in attention"
 TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
-STEPS, REQUESTS = 32, 4
+BATCH, STEPS, REQUESTS = 512, 32, 4
 
 
 class Setting(NamedTuple):
@@ -88,21 +88,25 @@ def print_times(title: str, times: dict[Setting, list[np.ndarray]]) -> None:
 
 
 def long(options: argparse.Namespace) -> None:
+    """The models take turns at each batch and few tokens, as a shared host's speed drifts."""
     tokens = tokens_of(options.model, options.tokens + STEPS)
+    prompt, rest = tokens[:-STEPS], tokens[-STEPS:]
     settings = [Setting(who, cache) for cache in options.caches for who in (OURS, ON, OFF)]
-    times = defaultdict(list)
-    for _ in range(options.rounds):
-        state = None
-        for setting in settings:
-            model = setting.load(options.model, len(tokens))
-            if setting.who == ON and setting.cache != "f16":  # its prompt would take minutes
-                model.load_state(state)
-                prompt = np.full(2, np.nan)
-            else:
-                prompt = timed(model, tokens[:-STEPS])
-                state = model.save_state()
-            times[setting].append(np.array([prompt, timed_token(model, tokens[-STEPS:])]))
-            model.close()
+    models = {setting: setting.load(options.model, len(tokens)) for setting in settings}
+    # On a quantised cache, its flash attention would take minutes. It is given our cache.
+    spared = [Setting(ON, cache) for cache in options.caches if cache != "f16"]
+    reading = {setting: np.zeros(2) for setting in settings if setting not in spared}
+    for first in range(0, len(prompt), BATCH):
+        for setting in reading:
+            reading[setting] += timed(models[setting], prompt[first : first + BATCH])
+    for setting in spared:
+        models[setting].load_state(models[setting._replace(who=OURS)].save_state())
+        reading[setting] = np.full(2, np.nan)
+    steps = defaultdict(list)
+    for first in range(0, STEPS, 4):
+        for setting, model in models.items():
+            steps[setting].append(timed_token(model, rest[first : first + 4]))
+    times = {x: [np.array([reading[x], np.median(steps[x], axis=0)])] for x in settings}
     print_times(f"{options.tokens:,} tokens", times)
 
 
@@ -203,7 +207,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--tokens", type=int, default=7900)
-    parser.add_argument("--rounds", type=int, default=2, help="the best counts")
+    parser.add_argument("--rounds", type=int, default=2, help="of short and server")
     parser.add_argument("--caches", nargs="*", choices=TYPES, default=["q8_0"], help="besides f16")
     built = os.path.join(os.environ.get("LLAMA_CPP_LIB_PATH", ""), "llama-server")
     parser.add_argument("--server", default=built)

@@ -222,4 +222,5 @@ def _pages_of(sequence: Sequence) -> np.ndarray:
 
 def _joined(pages: Iterable[np.ndarray]) -> np.ndarray:
     found = np.concatenate([_NO_PAGES, *pages])
-    return found[found != LOST]
+    held: np.ndarray = found[found != LOST]
+    return held
