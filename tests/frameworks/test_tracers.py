@@ -277,6 +277,8 @@ def test_inductor_takes_the_calls_that_read_lengths(name):
 @pytest.mark.parametrize("tracer", [x for x in TRACERS if x not in ("a dispatch mode", "compile")])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_what_cannot_be_traced_is_refused(name, tracer):
+    if tracer == "export":
+        skip_before("torch", "2.8")  # it then runs Dynamo, whose refusal the next test has
     cause = "under a tracer or torch.func" if name == "ring" else "is traced; a cache expects"
     with pytest.raises(TypeError, match=cause):
         TRACERS[tracer](STATEFUL[name], arguments(0))

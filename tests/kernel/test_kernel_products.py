@@ -58,7 +58,7 @@ def test_values_whose_sum_would_overflow_give_their_mean(queries, precision):
     found, expected = (attention(q / 100, k, x, precision=precision) for x in (huge, small))
     assert_same_bits(found[:, 0], expected[:, 0])
     np.testing.assert_allclose(
-        found[:, 1] / 2**125, expected[:, 1], rtol=1e-3 if precision == "high" else 1e-5
+        found[:, 1] / 2.0**125, expected[:, 1], rtol=1e-3 if precision == "high" else 1e-5
     )
 
 

@@ -152,6 +152,7 @@ def test_make_knows_every_target_that_a_page_names():
     assert targets <= set(re.search(r"^\.PHONY:(.*)", rules, re.MULTILINE)[1].split())
 
 
+@pytest.mark.slow
 def test_the_tiny_gpt_learns_as_it_does_on_sdpa(capsys):
     runpy.run_path(str(ROOT / "examples" / "train_tiny_gpt.py"), run_name="__main__")
     _, ours, theirs = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from .._torch_internals import assert_in_graph, is_recording
+from .._versions import at_least
 from ._documents import STARTS, Packing, find_starts, follow_cache_rows, may_restart
 from ._model_mask import ModelMask
 from ._recording import check_weights_can_be_recorded
@@ -22,6 +23,7 @@ _WITH_STATE = (
     "compressed_sparse_attention", "conv", "heavily_compressed_attention", "hybrid",
     "hybrid_sliding", "linear_attention", "mamba",
 )  # fmt: skip
+_GRAPHS_COMPARE_CONFIGS = at_least("torch", "2.13")
 _OTHER_SEQUENCE = ("encoder_hidden_states", "cross_attention_states")
 
 
@@ -176,8 +178,17 @@ def _read_call(config: Any, given: dict[str, Any]) -> ModelCall:
 
 
 def _is_decoder_of(config: Any, outer: ModelCall) -> bool:
-    is_same = config is outer.config or config is getattr(outer.config, "text_config", None)
-    return is_same and not getattr(outer.config, "is_encoder_decoder", False)
+    if getattr(outer.config, "is_encoder_decoder", False):
+        return False
+    return _is_same(config, outer.config) or _is_same(
+        config, getattr(outer.config, "text_config", None)
+    )
+
+
+def _is_same(config: Any, other: Any) -> bool:
+    if _GRAPHS_COMPARE_CONFIGS or not torch.compiler.is_dynamo_compiling():
+        return config is other
+    return bool(config.model_type == getattr(other, "model_type", None))
 
 
 def _packed_for(call: ModelCall, mask: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from .._arrays import traceable
 from .._masks import EVERY_KEY, Mask, bidirectional, causal, with_padding
 from .._masks.tensors import split_dense
 from .._torch_internals import compiles_one_graph, exports_to_onnx, is_watched
@@ -21,18 +22,25 @@ _TAKES_POSITIONS = not at_least("transformers", "5.4")
 _SOLVES_IN_GRAPH = at_least("torch", "2.13")
 # These only let other implementations do without a mask.
 _HINTS = ("allow_is_causal_skip", "allow_is_bidirectional_skip", "local_size", "config")
-# Solved here, so that `torch.compile` has only to compare functions.
-_PLAIN_RULES = [
-    (rule, rules.band_of(rule))
-    for name in ("causal_mask_function", "bidirectional_mask_function")
-    if (rule := getattr(masking_utils, name, None))
-]
 
 
 def _causal_rule(row: Any, head: Any, query: Any, key: Any) -> Any:
     return key <= query
 
 
+# Solved here, so that `torch.compile` has only to compare functions.
+_PLAIN_RULES = [
+    (rule, rules.band_of(rule))
+    for rule in (
+        _causal_rule,
+        getattr(masking_utils, "causal_mask_function", None),
+        getattr(masking_utils, "bidirectional_mask_function", None),
+    )
+    if rule
+]
+
+
+@traceable
 class Request(NamedTuple):
     """Query i stands at `q_offset + i`, or `cache_position[i]`, and key j at `kv_offset + j`."""
 
