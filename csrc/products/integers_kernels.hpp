@@ -56,7 +56,7 @@ class IntegerKernel {
       Factors factors = all;
       const char* source = matrix.first + column * kBitsEach / 8;
       const auto two_steps = [&]() INLINE_LAMBDA {
-        Vec<Pair> vectors[2];
+        Vec<Pair> vectors[2] = {};
         if constexpr (kBitsEach == 8) {
           load_byte_pairs(source, source + matrix.stride, vectors);
         } else {

@@ -65,7 +65,7 @@ def test_high_precision_uses_tf32(capability, dim):
 
 
 def test_a_mask_of_tiles(capability):
-    mask = ca.Mask.from_dense(np.random.default_rng(0).random((8, 1024, 1024)) < 0.5)
+    mask = ca.Mask.from_dense(np.random.default_rng(0).random((1, 8, 1024, 1024)) < 0.5)
     compile_within_limits(TRAINING, capability, torch.bfloat16, 128, mask=mask)
 
 
