@@ -14,7 +14,7 @@ from support import (
     types,
 )
 
-from causal_attention import causal
+from causal_attention import bidirectional, causal
 from causal_attention._backends.reference import attention_steps, dropout_survivors
 
 
@@ -99,3 +99,14 @@ def test_the_gradient_of_a_bias_is_summed_alike_on_any_threads(shape):
     np.testing.assert_allclose(first, exact.sum(axes, keepdims=True), atol=2e-5)
     for other in others:
         assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 1), (1, 1, 1, 1), (2, 1, 512, 1), (1, 4, 1, 512)])
+def test_a_broadcast_bias_gets_every_share_of_its_gradient(shape):
+    q, k, v = random_inputs(0, 512, 512, 32, batch=2, heads=4)
+    options = {"mask": bidirectional(), "bias": np.ones(shape, np.float32), "learns_bias": True}
+    ones = np.ones(q.shape[:3], np.float32)
+    found = [kernel_gradients(q, k, v, 0 * q, ones, n, **options)[3] for n in (1, 2, 5)]
+    np.testing.assert_allclose(found[0].sum(3), ones.size / np.prod(shape[:3]), rtol=1e-5)
+    assert_same_bits(found[1], found[0])
+    assert_same_bits(found[2], found[0])

@@ -7,7 +7,7 @@ import pytest
 from c_library import INVALID, call_for, forward, grouped, library
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, examples, kernel_gradients, random_inputs, seeds
+from support import assert_same_bits, examples, random_inputs, seeds
 
 from causal_attention import KVCache, attention, bidirectional, causal
 from causal_attention._backends.reference import attention_steps
@@ -60,17 +60,6 @@ def test_values_whose_sum_would_overflow_give_their_mean(queries, precision):
     np.testing.assert_allclose(
         found[:, 1] / 2.0**125, expected[:, 1], rtol=1e-3 if precision == "high" else 1e-5
     )
-
-
-@pytest.mark.parametrize("shape", [(1, 4, 1, 1), (1, 1, 1, 1), (2, 1, 512, 1), (1, 4, 1, 512)])
-def test_a_broadcast_bias_gets_every_share_of_its_gradient(shape):
-    q, k, v = random_inputs(0, 512, 512, 32, batch=2, heads=4)
-    options = {"mask": bidirectional(), "bias": np.ones(shape, np.float32), "learns_bias": True}
-    ones = np.ones(q.shape[:3], np.float32)
-    found = [kernel_gradients(q, k, v, 0 * q, ones, n, **options)[3] for n in (1, 2, 5)]
-    np.testing.assert_allclose(found[0].sum(3), ones.size / np.prod(shape[:3]), rtol=1e-5)
-    assert_same_bits(found[1], found[0])
-    assert_same_bits(found[2], found[0])
 
 
 def error_of(found, exact):

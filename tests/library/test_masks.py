@@ -4,7 +4,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_matches_reference, random_inputs, seeds
@@ -80,6 +79,7 @@ def test_every_combination_follows_its_definition(pattern):
 @settings(max_examples=200)
 @given(patterns(9))
 def test_the_graph_for_onnx_follows_the_same_definition(pattern):
+    torch = pytest.importorskip("torch")
     queries, keys, options = pattern
     if keys:
         q, k = torch.empty(2, 1, queries, 1), torch.empty(2, 1, keys, 1)
