@@ -191,7 +191,7 @@ struct Call {
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
   bool weights_only = false;  // `out` gets the weights, and V has no columns
-  int precision = CA_PRECISION_HIGHEST;
+  int precision = CA_PRECISION_HIGHEST;  // never AUTO
 
   Type sum_type() const { return q.type == Type::float64 ? Type::float64 : Type::float32; }
   int dim() const { return static_cast<int>(q.shape[3]); }

@@ -55,9 +55,10 @@ typedef struct ca_array {
 } ca_array;
 
 enum ca_precision {
-  CA_PRECISION_AUTO,    /* as HIGHEST, but decode multiplies an integer k and v as they are */
+  CA_PRECISION_AUTO,    /* HIGHEST if q, k and v all have 32 bits or more, and otherwise HIGH */
   CA_PRECISION_HIGHEST, /* every product in float32 or wider */
-  CA_PRECISION_HIGH     /* products in 16 bits, where that is faster */
+  CA_PRECISION_HIGH,    /* products in 16 bits, where that is faster */
+  CA_PRECISION_MEDIUM   /* in 8 bits, where that is faster; HIGH in a call that has `stats` */
 };
 
 #define CA_ALL INT64_MAX

@@ -163,6 +163,16 @@ const Expect& as_mask(const Expect& mask) {
                     "bool or a floating type");
 }
 
+int read_precision(const ca_call& given, const Call& call) {
+  const int asked = within(given.precision, CA_PRECISION_AUTO, CA_PRECISION_MEDIUM, "precision");
+  const bool is_for_gradients = given.stats.type != CA_ABSENT;
+  if (asked == CA_PRECISION_MEDIUM && is_for_gradients) return CA_PRECISION_HIGH;
+  if (asked != CA_PRECISION_AUTO) return asked;
+  const int least_bits =
+      std::min({bits_of(call.q.type), bits_of(call.source.k.type), bits_of(call.source.v.type)});
+  return least_bits < 32 ? CA_PRECISION_HIGH : CA_PRECISION_HIGHEST;
+}
+
 void read_inputs(const ca_call& given, CheckedCall& call) {
   read_bounds(given, read_source(given, call), call);
   const Extras& extras = extras_of(given);
@@ -180,7 +190,7 @@ void read_inputs(const ca_call& given, CheckedCall& call) {
   require(std::isfinite(call.scale), "scale", "is not finite");
   call.softcap = given.softcap;
   require(std::isfinite(call.softcap) && call.softcap >= 0, "softcap", "is negative or not finite");
-  call.precision = within(given.precision, CA_PRECISION_AUTO, CA_PRECISION_HIGH, "precision");
+  call.precision = read_precision(given, call);
   call.dropout = extras.dropout, call.seed = extras.seed, call.weights_only = extras.weights_only;
   require(0 <= call.dropout && call.dropout < 1, "dropout", "is out of range");
   require(!call.weights_only || call.value_dim() == 0, "v", "must be empty for the weights");

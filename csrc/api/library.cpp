@@ -5,6 +5,7 @@
 #include "api/dense_mask.hpp"
 #include "api/expect.hpp"
 #include "api/instruction_sets.hpp"
+#include "runtime/processor.hpp"
 #include "runtime/scheduler.hpp"
 #include "runtime/threads.hpp"
 
@@ -87,7 +88,8 @@ constexpr Private kPrivate{
       const InstructionSet* set = runnable_instruction_set(0);
       return set ? set->kernel.product_name(place) : nullptr;
     },
-    [] { return products_run; }};
+    [] { return products_run; },
+    [](bool is_on) { narrows_anyway = is_on; }};
 
 }  // namespace
 }  // namespace attention

@@ -52,6 +52,7 @@ struct Private {
   const char* (*product)(int place);
   // A bit for each that this thread's last ca_forward ran.
   unsigned (*products_run)();
+  void (*narrow_anyway)(bool);  // see runtime/processor.hpp
 };
 
 }  // namespace attention

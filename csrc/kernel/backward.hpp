@@ -9,9 +9,10 @@
 //   static serves(call)
 //   take_grad_out(index, panel, rows, grad_out)            dO where it lies, and as [column][lane]
 //   find_grad_weights(weights, target, index, prefetch)    dW
-//   add_gradients(weights, grad_scores, index, grad_q, grad_k, grad_v, prefetch)
+//   add_to_grad_v(weights, index, sums, prefetch)
+//   add_to_grad_k(weights, grad_scores, index, sums, prefetch), and add_to_grad_q alike
 //
-// In the last, hidden pairs hold kHiddenWeight, and grad_k and grad_v are a tile's packed rows.
+// In these three, hidden pairs hold kHiddenWeight. The sums of dK and dV are a tile's packed rows.
 #pragma once
 
 #include <cmath>
@@ -173,8 +174,9 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
       const TileKeys keys = block_[index].visible.keys_in(all.tile);
       if (keys.empty()) continue;
       differentiate_scores(index, keys);
-      product_.add_gradients(weights_, grad_scores_, index, grad_q_[index], grad_k_, grad_v_,
-                             prefetch_);
+      product_.add_to_grad_v(weights_, index, grad_v_, prefetch_);
+      product_.add_to_grad_k(weights_, grad_scores_, index, grad_k_, prefetch_);
+      product_.add_to_grad_q(weights_, grad_scores_, index, grad_q_[index], prefetch_);
     }
   }
 

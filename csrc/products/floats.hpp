@@ -25,12 +25,12 @@ class FloatProduct {
                 queries_[index], prefetch);
     if (const T* scales = tile_.keys().scales()) {
       scores.scale_by_key(scales);
-      add_centres(scores, index);
+      add_centres(scores, scores.cells, index);
     }
   }
 
-  // Adds q . centre to the scores of centred keys.
-  NOINLINE void add_centres(ScoreTile<T>& scores, int index) {
+  // Adds q . centre to the `cells` of centred keys.
+  NOINLINE void add_centres(const ScoreTile<T>& scores, T* cells, int index) {
     const TileKeys keys = scores.keys();
     for (int begin = keys.begin, end; begin < keys.end; begin = end) {
       end = std::min(keys.end, (begin / kBlockKeys + 1) * kBlockKeys);
@@ -38,8 +38,8 @@ class FloatProduct {
       for (int lane = 0; lane < scores.panel().lanes(); lane += kLanes<T>) {
         const Vec<T> terms[] = {Vec<T>{}, centre.template dot<kPanel<T>>(queries_[index] + lane)};
         for (int key = begin; key < end; ++key) {
-          const bool is_centred = centre.centred()[key % kBlockKeys];
-          store(scores.at(key, lane), load(scores.at(key, lane)) + terms[is_centred]);
+          T* const cell = cells + key * kPanel<T> + lane;
+          store(cell, load(cell) + terms[centre.centred()[key % kBlockKeys] != 0]);
         }
       }
     }
@@ -120,31 +120,49 @@ class FloatGradientProduct : public FloatProduct<T> {
                       tile_.values().by_key(begin), panels_[index].grad_out, prefetch);
   }
 
-  void add_gradients(ScoreTile<T>& weights, Tile<T>& grad_scores, int index, T* grad_q, T* grad_k,
-                     T* grad_v, TilePrefetch& prefetch) {
-    const Known& known = panels_[index];
-    const bool nan_safe = weights.hides_any() && !(tile_.keys().are_finite() && known.finite);
-    const int begin = weights.keys().begin;
-    // sums[key] += the panel's `rows` under that key's `cells`
-    const auto add_by_key = [&](Tile<T>& cells, const T* rows, T* sums, int columns, int stride) {
-      weights.ranges().for_each([&](int key, int count, int vector, int width) {
-        const int lane = vector * kLanes<T>;
-        const Extent extent{count, whole_vectors<T>(columns),
-                            std::min(width * kLanes<T>, weights.panel().rows - lane)};
-        const auto scalars = cells.by_key(begin + key, lane);
-        const PackedVectors<T> vectors{rows + lane * stride, stride};
-        const Result<T, Into::add> result{sums + (begin + key) * stride, stride};
-        nan_safe ? multiply<Skip::hidden_scalars>(extent, scalars, vectors, result, prefetch)
-                 : multiply(extent, scalars, vectors, result, prefetch);
-      });
-    };
-    add_by_key(weights, known.grad_out_rows, grad_v, call_.value_dim(), value_stride_);
-    add_by_key(grad_scores, known.query_rows, grad_k, call_.dim(), key_stride_);
-    this->add_weighed(weights, grad_scores, tile_.keys(), call_.dim(), nan_safe,
-                      PanelResult<T, Into::add>{grad_q}, prefetch);
+  // [row][column], with the stride of dK's and dV's sums.
+  PackedVectors<T> query_rows(int index) const { return {panels_[index].query_rows, key_stride_}; }
+  PackedVectors<T> grad_out_rows(int index) const {
+    return {panels_[index].grad_out_rows, value_stride_};
+  }
+
+  void add_to_grad_v(ScoreTile<T>& weights, int index, T* sums, TilePrefetch& prefetch) {
+    add_by_key(weights, weights, index, grad_out_rows(index), call_.value_dim(), sums, prefetch);
+  }
+
+  void add_to_grad_k(const ScoreTile<T>& at, Tile<T>& grad_scores, int index, T* sums,
+                     TilePrefetch& prefetch) {
+    add_by_key(at, grad_scores, index, query_rows(index), call_.dim(), sums, prefetch);
+  }
+
+  void add_to_grad_q(const ScoreTile<T>& at, Tile<T>& grad_scores, int index, T* sums,
+                     TilePrefetch& prefetch) {
+    this->add_weighed(at, grad_scores, tile_.keys(), call_.dim(), needs_nan_safety(at, index),
+                      PanelResult<T, Into::add>{sums}, prefetch);
   }
 
  private:
+  bool needs_nan_safety(const ScoreTile<T>& at, int index) {
+    return at.hides_any() && !(tile_.keys().are_finite() && panels_[index].finite);
+  }
+
+  // sums[key] += the panel's `rows` under that key's `cells`
+  void add_by_key(const ScoreTile<T>& at, Tile<T>& cells, int index, PackedVectors<T> rows,
+                  int columns, T* sums, TilePrefetch& prefetch) {
+    const bool nan_safe = needs_nan_safety(at, index);
+    const int begin = at.keys().begin;
+    at.ranges().for_each([&](int key, int count, int vector, int width) {
+      const int lane = vector * kLanes<T>;
+      const Extent extent{count, whole_vectors<T>(columns),
+                          std::min(width * kLanes<T>, at.panel().rows - lane)};
+      const auto scalars = cells.by_key(begin + key, lane);
+      const PackedVectors<T> vectors{rows.data + lane * rows.stride, rows.stride};
+      const Result<T, Into::add> result{sums + (begin + key) * rows.stride, rows.stride};
+      nan_safe ? multiply<Skip::hidden_scalars>(extent, scalars, vectors, result, prefetch)
+               : multiply(extent, scalars, vectors, result, prefetch);
+    });
+  }
+
   struct Known {
     T *query_rows, *grad_out_rows;  // [row][column]
     const T* grad_out;              // [column][lane]

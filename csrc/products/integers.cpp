@@ -3,10 +3,42 @@
 // hundredth of an 8-bit cache's own error.
 
 #include "kernel/decode.hpp"
+
+#if defined(ISA_NEON)
+#include "products/integers_arm.hpp"
+#else
 #include "products/integers_kernels.hpp"
+#endif
 
 namespace attention::ISA {
 namespace {
+
+// The two micro-kernels for a stored type and a count of rows.
+struct IntegerKernels {
+  using Function = void (*)(const EvenRows&, const Factors&, const FloatSums&, RunPrefetch&);
+  Function by_step = nullptr, by_key = nullptr;
+
+  static IntegerKernels of(Type type, int rows) {
+    if (type == Type::int8) return of<Type::int8>(rows);
+    if (type == Type::int4) return of<Type::int4>(rows);
+    return type == Type::q8_0 ? of<Type::q8_0>(rows) : of<Type::q4_0>(rows);
+  }
+
+ private:
+  template <Type Stored>
+  static IntegerKernels of(int rows) {
+    IntegerKernels found;
+    with_constant<kMostKernelRows>(rows, [&](auto count) {
+      const auto take = [&]<class Kernel>(Kernel) {
+        found.by_step = Kernel::by_step;
+        if constexpr (is_grouped(Stored)) found.by_key = Kernel::by_key;
+      };
+      has_vnni() ? take(IntegerKernel<Stored, count.value, kMayHaveVnni>())
+                 : take(IntegerKernel<Stored, count.value, false>());
+    });
+    return found;
+  }
+};
 
 class IntegerDecodeProduct {
  public:
@@ -15,9 +47,9 @@ class IntegerDecodeProduct {
   // A prompt's last block may be short too, but how it is cut depends on the threads.
   static bool serves(const Call& call, const BlockPlace& place) {
     const Type k = call.source.k.type, v = call.source.v.type;
-    return call.precision != CA_PRECISION_HIGHEST && kMultipliesPairs &&
+    return call.precision != CA_PRECISION_HIGHEST && multiplies_integers() &&
            ((is_quantised(k) && is_quantised(v)) || (is_grouped(k) && is_grouped(v))) &&
-           call.dim() <= kMostSteps && call.value_dim() % (2 * kWidth) == 0 &&
+           call.dim() <= kMostSteps && call.value_dim() % kLeastColumns == 0 &&
            place.rows == call.queries(place.sequence) * call.group();
   }
 
@@ -160,7 +192,7 @@ class IntegerDecodeProduct {
         }
         peak = larger_size(peak, weighed[i]);
       }
-      const Vec<float> unit = unit_for((Vec<float>)greatest_lane(peak)), factor = 1 / unit;
+      const Vec<float> unit = unit_for((Vec<float>)across_lanes(peak, larger)), factor = 1 / unit;
       weight_units_[row] = unit[0];
       UNROLL for (int i = 0; i < kRunVectors; ++i) {
         const Shorts<float> rounded = round_to_shorts(weighed[i], factor);
@@ -171,12 +203,12 @@ class IntegerDecodeProduct {
 
   // As integers, sizes keep their order, and NaN is the greatest.
   static INLINE Vec<Pair> larger_size(Vec<Pair> size, Vec<float> x) {
-    const auto other = (Vec<Pair>)magnitude<float>(x);
-    return size > other ? size : other;
+    return larger(size, (Vec<Pair>)magnitude<float>(x));
   }
+  static INLINE Vec<Pair> larger(Vec<Pair> a, Vec<Pair> b) { return a > b ? a : b; }
 
   static INLINE Vec<float> unit_for(Vec<float> peak) {
-    return max(splat(1e-37f), peak * (1.0f / 32767));
+    return max(splat(1e-37f), peak * (1 / kMostFactor));
   }
 
   const Call& call_;

@@ -2,30 +2,15 @@
 // multiply-add takes two steps of a sum, and the sums are exact.
 #pragma once
 
-#include "sources/run_prefetch.hpp"
-#include "tiles/multiply.hpp"
+#include "products/integers_operands.hpp"
 
 namespace attention::ISA {
 
-constexpr int kMostSteps = 512;  // so many products of 32,767 and 128 stay below 2^31
-constexpr int kFactorStride = kMostSteps + kCacheLine / 2;
 constexpr int kMostKernelRows = kRegisters == 32 ? 8 : 6;  // two vectors of sums each
+constexpr int kLeastColumns = 2 * kWidth;
+constexpr float kMostFactor = 32767;
 
-// Row r stands for integers[r * kFactorStride + step] * units[r].
-struct Factors {
-  const std::uint16_t* integers;
-  const float* units;
-
-  INLINE Vec<Pair> pair(int row) const {
-    return splat(read_bytes<Pair>(integers + row * kFactorStride));
-  }
-};
-
-struct FloatSums {
-  float* first;
-  Index stride;
-  bool adds;
-};
+inline bool multiplies_integers() { return true; }
 
 // `by_key` meets the columns of a group out of order. This is the one that it meets at `place`.
 constexpr int column_at(int place, Type type) {
@@ -33,13 +18,6 @@ constexpr int column_at(int place, Type type) {
   if (type != Type::q4_0) return place;
   const int word = place % 32 / 8, nibble = place % 8 / 2;
   return place / 32 * 32 + 4 * word + place % 2 * 2 + nibble / 2 + nibble % 2 * 16;
-}
-
-// The scale of a group, from each of a vector's worth of rows.
-INLINE Vec<float> load_group_scales(const char* first, Index stride) {
-  Shorts<float> halves;
-  UNROLL for (int i = 0; i < kWidth; ++i) halves[i] = read_bytes<std::uint16_t>(first + i * stride);
-  return from_half<float>(halves);
 }
 
 template <Type Stored, int Rows, bool Vnni>
@@ -74,7 +52,7 @@ class IntegerKernel {
       };
       int steps = matrix.count;
       for (; steps >= 8; steps -= 8) {
-        ahead.keep_up_bytes<with_scales(8 * 2 * kWidth * kBitsEach / 8)>();
+        ahead.keep_up_bytes<with_scales<Stored>(8 * 2 * kWidth * kBitsEach / 8)>();
         UNROLL for (int i = 0; i < 4; ++i) two_steps();
       }
       for (; steps > 0; steps -= 2) two_steps();
@@ -84,7 +62,7 @@ class IntegerKernel {
       UNROLL for (int row = 0; row < Rows; ++row) {
         if constexpr (kBitsEach == 8) put_lanes_in_order(strip[row]);
         UNROLL for (int v = 0; v < 2; ++v) {
-          finish(strip[row][v], splat(all.units[row]),
+          finish_sum(strip[row][v], splat(all.units[row]),
                  sums.first + row * sums.stride + first + v * apart, sums.adds);
         }
       }
@@ -105,7 +83,7 @@ class IntegerKernel {
            column += kGroupColumns, group += group_bytes(Stored)) {
         Vec<Pair> dots[Rows] = {};
         UNROLL for (int at = 0; at < kGroupColumns * kBitsEach / 8; at += 16) {
-          ahead.keep_up_bytes<with_scales(16 * kWidth)>();
+          ahead.keep_up_bytes<with_scales<Stored>(16 * kWidth)>();
           Vec<float> words[4];
           load_quads<float, float>(words, group + kGroupScaleBytes + at, keys.stride);
           transpose_quads<float>(words);
@@ -124,7 +102,7 @@ class IntegerKernel {
         }
         const Vec<float> scales = load_group_scales(group, keys.stride);
         UNROLL for (int row = 0; row < Rows; ++row) {
-          finish(dots[row], scales * all.units[row], sums.first + row * sums.stride + key, column);
+          finish_sum(dots[row], scales * all.units[row], sums.first + row * sums.stride + key, column);
         }
       }
     }
@@ -134,47 +112,9 @@ class IntegerKernel {
  private:
   static constexpr int kBitsEach = bits_of(Stored);
 
-  static constexpr int with_scales(int bytes) {
-    return is_grouped(Stored)
-               ? ceil_div(bytes * group_bytes(Stored), group_bytes(Stored) - kGroupScaleBytes)
-               : bytes;
-  }
-
   // q4_0 holds each integer plus 8.
   static INLINE Vec<Pair> as_signed(Vec<Pair> nibbles) {
     return Stored == Type::q4_0 ? nibbles ^ static_cast<Pair>(0x88888888) : nibbles;
-  }
-
-  static INLINE void finish(Vec<Pair> sum, Vec<float> unit, float* target, bool adds) {
-    store(target,
-          fma(__builtin_convertvector(sum, Vec<float>), unit, adds ? load(target) : Vec<float>{}));
-  }
-};
-
-// The two for a stored type and a count of rows.
-struct IntegerKernels {
-  using Function = void (*)(const EvenRows&, const Factors&, const FloatSums&, RunPrefetch&);
-  Function by_step = nullptr, by_key = nullptr;
-
-  static IntegerKernels of(Type type, int rows) {
-    if (type == Type::int8) return of<Type::int8>(rows);
-    if (type == Type::int4) return of<Type::int4>(rows);
-    return type == Type::q8_0 ? of<Type::q8_0>(rows) : of<Type::q4_0>(rows);
-  }
-
- private:
-  template <Type Stored>
-  static IntegerKernels of(int rows) {
-    IntegerKernels found;
-    with_constant<kMostKernelRows>(rows, [&](auto count) {
-      const auto take = [&]<class Kernel>(Kernel) {
-        found.by_step = Kernel::by_step;
-        if constexpr (is_grouped(Stored)) found.by_key = Kernel::by_key;
-      };
-      has_vnni() ? take(IntegerKernel<Stored, count.value, kMayHaveVnni>())
-                 : take(IntegerKernel<Stored, count.value, false>());
-    });
-    return found;
   }
 };
 

@@ -5,10 +5,10 @@
 
 namespace attention::ISA {
 
-extern const Product<float> kIntegers, kInt16, kFloat32;
+extern const Product<float> kIntegers, kInt8, kBFloat16, kInt16, kFloat32;
 extern const Product<double> kFloat64;
 
-constexpr const Product<float>* kSummingInFloat32[] = {&kIntegers, &kInt16, &kFloat32};
+constexpr const Product<float>* kSummingInFloat32[] = {&kIntegers, &kInt8, &kBFloat16, &kInt16, &kFloat32};
 constexpr const Product<double>* kSummingInFloat64[] = {&kFloat64};
 
 template <>

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace attention {
@@ -34,11 +36,21 @@ Processor ask() {
   found.avx512_vnni = extended.c >> 11 & 1;
   return found;
 }
+#elif defined(__aarch64__) && defined(__linux__)
+Processor ask() {
+  return {.arm_dot = bool(getauxval(AT_HWCAP) >> 20 & 1),
+          .arm_bf16 = bool(getauxval(AT_HWCAP2) >> 14 & 1)};
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+// Apple's all have it. Their BF16 is left out: it is reported to be slower than their floats.
+Processor ask() { return {.arm_dot = true}; }
 #else
 Processor ask() { return {}; }
 #endif
 
 }  // namespace
+
+std::atomic<bool> narrows_anyway{false};
 
 const Processor& processor() {
   static const Processor found = ask();

@@ -2,14 +2,20 @@
 // every toolchain links.
 #pragma once
 
+#include <atomic>
+
 namespace attention {
 
 struct Processor {
   bool avx2 = false;    // with FMA and F16C
   bool avx512 = false;  // F, DQ, BW and VL
   bool avx_vnni = false, avx512_vnni = false;
+  bool arm_dot = false, arm_bf16 = false;
 };
 
 const Processor& processor();
+
+// For tests: runs the integer products also where they are slower, on a model of their instruction.
+extern std::atomic<bool> narrows_anyway;
 
 }  // namespace attention

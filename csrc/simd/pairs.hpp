@@ -1,4 +1,5 @@
-// Two 16-bit integers in each 32-bit lane, which x86 multiplies twice as fast as floats.
+// Narrow integers in 32-bit lanes: mostly two of 16 bits, which x86 multiplies twice as fast as
+// floats.
 #pragma once
 
 #include "runtime/processor.hpp"
@@ -22,33 +23,14 @@ constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
 #endif
 
-// NEON's widening multiplies take as many instructions as its float ones.
-#if defined(ISA_NEON)
-constexpr bool kMultipliesPairs = false;
-#else
-constexpr bool kMultipliesPairs = true;
-#endif
-
 // In AVX-512 without VNNI, a multiply and its add share the two units that floats have. Pairs then
-// gain only on stored integers, which they need not widen.
+// gain only on stored integers, which they need not widen. NEON's widening multiplies take as many
+// instructions as its float ones.
 inline bool pairs_are_faster() {
-#if defined(ISA_AVX512)
+#if defined(ISA_AVX512) || defined(ISA_NEON)
   return has_vnni();
 #else
-  return kMultipliesPairs;
-#endif
-}
-
-// The nearest integers to `low * low_factor` and `high * high_factor`, which must fit.
-INLINE Vec<Pair> round_to_pairs(Vec<float> low, Vec<float> low_factor, Vec<float> high,
-                                Vec<float> high_factor) {
-  const Vec<float> rounder = splat(0x1.8p23f);  // leaves the integer in the lowest bits
-  const auto first = (Words<float>)fma(low, low_factor, rounder);
-  const auto second = (Words<float>)fma(high, high_factor, rounder) << 16;
-#if defined(ISA_AVX2)
-  return (Vec<Pair>)_mm256_blend_epi16((__m256i)first, (__m256i)second, 0xaa);
-#else
-  return (Vec<Pair>)((first & 0xffff) | second);
+  return true;
 #endif
 }
 
@@ -68,13 +50,13 @@ constexpr unsigned across(int lane) {
   return lane ^ Span;
 }
 
-// In every lane.
-template <int Span = kWidth / 2>
-INLINE Vec<Pair> greatest_lane(Vec<Pair> x) {
-  const Vec<Pair> other =
-      shuffle<across<Span>, Pair>(x, x, std::make_integer_sequence<int, kWidth>());
-  if constexpr (Span > 1) return greatest_lane<Span / 2>(x > other ? x : other);
-  return x > other ? x : other;
+// All lanes joined by `join`, in every lane.
+template <int Span = kWidth / 2, class V, class Join>
+INLINE V across_lanes(V x, Join join) {
+  constexpr auto lanes = std::make_integer_sequence<int, kWidth>();
+  x = join(x, (V)shuffle<across<Span>, Pair>((Vec<Pair>)x, (Vec<Pair>)x, lanes));
+  if constexpr (Span > 1) return across_lanes<Span / 2>(x, join);
+  return x;
 }
 
 // Each 16 bits hold signed integers of `Bits`. This is one of them, counted from the lowest.
@@ -165,5 +147,23 @@ INLINE Vec<Pair> add_pair_products(Vec<Pair> sum, Vec<Pair> a, const Vec<Pair>* 
                      (Words<float>)((a >> 16) * (*b >> 16)));
 #endif
 }
+
+#if defined(ISA_NEON)
+// The library is built for any Arm CPU, so the assembler must be told of a later instruction.
+#if defined(__clang__)
+#define ARM_EXTENSION(name) ".arch_extension " name "\n"
+#else
+#define ARM_EXTENSION(name) ".arch armv8.2-a+" name "\n"
+#endif
+
+// In each lane, sum + its four signed bytes times those of one word of `words`.
+template <int Word>
+INLINE Vec<Pair> add_byte_products(Vec<Pair> sum, Vec<Pair> bytes, Vec<Pair> words) {
+  asm(ARM_EXTENSION("dotprod") "sdot %0.4s, %1.16b, %2.4b[%3]"
+      : "+w"(sum)
+      : "w"(bytes), "w"(words), "i"(Word));
+  return sum;
+}
+#endif
 
 }  // namespace attention::ISA

@@ -1,6 +1,7 @@
 // Compiler vector types, and the few operations that differ between instruction sets.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -156,6 +157,12 @@ INLINE V min(V a, V b) {
 template <class T>
 INLINE Vec<T> magnitude(Vec<T> value) {
   return (Vec<T>)((Bits<T>)value & ~(Bits<T>)splat(T(-0.0)));
+}
+
+template <class V>
+INLINE V square_root(V x) {
+  UNROLL for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = std::sqrt(x[i]);
+  return x;
 }
 
 template <class T>

@@ -2,7 +2,6 @@
 //   result[row][vector] = sum over steps, in order, of scalars[row][step] * vectors[step][vector]
 #pragma once
 
-#include "simd/pairs.hpp"
 #include "sources/tile_prefetch.hpp"
 
 namespace attention::ISA {
@@ -21,11 +20,9 @@ constexpr int kWorkPerPrefetch = kUnroll * kTileVectors * tile_rows(kTileVectors
 template <int Count>
 using Fixed = std::integral_constant<int, Count>;
 
-// T may also be a Pair, whose two products are both added.
-template <class T, class RowStride, class StepStride, bool Vnni = false>
+template <class T, class RowStride, class StepStride>
 struct Scalars {
   using Value = T;
-  static constexpr bool kVnni = Vnni;
   const T* data;
   [[no_unique_address]] RowStride row_stride;
   [[no_unique_address]] StepStride step_stride;
@@ -114,14 +111,7 @@ INLINE void register_tile(Left scalars, Right vectors, const Steps& steps, Targe
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec<T> scalar = splat(scalars[r]);
       UNROLL for (int v = First; v < End; ++v) {
-        if constexpr (!std::is_same_v<T, Pair>) {
-          sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
-        } else if (v == 2 && kRegisters == 16 && !Left::kVnni) {  // the products need its register
-          sums[r][v] = add_pair_products<false, true>(
-              sums[r][v], scalar, reinterpret_cast<const Vec<Pair>*>(vectors.data) + v);
-        } else {
-          sums[r][v] = add_pair_products<Left::kVnni>(sums[r][v], scalar, loaded + v);
-        }
+        sums[r][v] = add_term<Which, T>(sums[r][v], scalar, loaded[v]);
       }
     }
     scalars.next_step();

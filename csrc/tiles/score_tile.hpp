@@ -52,6 +52,12 @@ class ScoreTile : public Tile<T> {
     ranges_ = panel.ranges_in(keys);
   }
 
+  // Until the next move, products leave out the other vectors.
+  void keep_vectors(int first, int end) {
+    ranges_ = {end - first, {}, first};
+    std::fill_n(ranges_.edges + ranges_.vectors, ranges_.vectors, keys_.count());
+  }
+
   const Panel<T>& panel() const { return *panel_; }
   TileKeys keys() const { return keys_; }
   // The cells outside them hold anything until `adjust` hides them.

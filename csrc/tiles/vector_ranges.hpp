@@ -10,6 +10,7 @@ namespace attention::ISA {
 struct VectorRanges {
   int vectors;
   int edges[2 * kTileVectors];
+  int skipped = 0;  // vectors before these, which take no part; only if it is flat
 
   int keys() const { return edges[2 * vectors - 1]; }
   bool is_flat() const { return edges[vectors - 1] == 0 && edges[vectors] == keys(); }
@@ -20,7 +21,7 @@ struct VectorRanges {
   INLINE void for_each(Use use) const {
     for (int i = 0; i < 2 * vectors - 1; ++i) {
       const int first = std::max(i + 1 - vectors, 0), count = edges[i + 1] - edges[i];
-      if (count) use(edges[i], count, first, std::min(i + 1, vectors) - first);
+      if (count) use(edges[i], count, skipped + first, std::min(i + 1, vectors) - first);
     }
   }
 
@@ -56,8 +57,8 @@ void multiply_over_keys(const VectorRanges& ranges, int rows, Left scalars, Righ
     }
   });
   if (done == rows) return;
-  multiply({rows - done, ranges.vectors, ranges.keys()}, scalars.from_row(done), vectors,
-           result.from(done, 0), prefetch);
+  multiply({rows - done, ranges.vectors, ranges.keys()}, scalars.from_row(done),
+           vectors.from_vector(ranges.skipped), result.from(done, ranges.skipped), prefetch);
 }
 
 }  // namespace attention::ISA

@@ -20,7 +20,7 @@ class Options(NamedTuple):
     bias: Any = None  # 4-D; axes of length 1 broadcast
     dropout: Any = 0.0  # a float
     seed: Any = None  # below 2**64, or an array that holds it
-    precision: Any = None  # a level, for `_precision.is_high`
+    precision: Any = None  # a level, for `_precision.in_force`
 
 
 # The frameworks carry options across a tracer by kind, so they need not know each one.

@@ -5,7 +5,7 @@ from typing import Any
 
 # As floats, which cross every tracer. They are the C library's numbers but for "auto", since here
 # 0 leaves it to the setting at the time of the run.
-_LEVELS = {"auto": -1.0, "highest": 1.0, "high": 2.0}
+_LEVELS = {"auto": -1.0, "highest": 1.0, "high": 2.0, "medium": 3.0}
 
 _setting = "auto"
 listeners: list[Callable[[], None]] = []  # for hosts that cannot ask Python
@@ -16,8 +16,9 @@ def set_precision(name: str) -> None:
 
     Args:
         name: "highest" keeps every product in float32 or wider. "high" lets them run in 16 bits,
-            or on a GPU in TF32, for a relative error of up to 1e-3. "auto" is "highest", except
-            that a step on an integer cache multiplies its integers as they are stored.
+            or on a GPU in TF32, with an error like float16's. "medium" lets inference run in 8
+            bits, with an error of about 1%. "auto" is "highest" where q, K and V are all float32
+            or float64, and otherwise "high".
     """
     global _setting
     _level_of(name, "name")
@@ -39,11 +40,11 @@ def in_force(level: float) -> int:
     return max(int(level or _LEVELS[_setting]), 0)
 
 
-def is_high(level: float) -> bool:
-    return in_force(level) == _LEVELS["high"]
+def allows_tf32(level: float) -> bool:
+    return in_force(level) >= _LEVELS["high"]
 
 
 def _level_of(value: Any, name: str) -> float:
     if not isinstance(value, str) or value not in _LEVELS:
-        raise ValueError(f"{name} is {value!r}; expected 'auto', 'highest' or 'high'")
+        raise ValueError(f"{name} is {value!r}; expected 'auto', 'highest', 'high' or 'medium'")
     return _LEVELS[value]

@@ -172,10 +172,11 @@ void forward(Object plan, Object bounds, Object q, Object source, Object results
 }
 
 void backward(Object plan, Object bounds, Object q, Object source, Object saved, Object incoming,
-              Object outgoing, int threads, Object openmp, Object share) {
+              Object outgoing, int threads, Object openmp, Object share, int precision) {
   PythonCall call(q, source, share);
   Arrays& arrays = call.arrays;
   call.read_plan(plan, bounds);
+  call.precision = precision;
   call.out = arrays.read(item(saved, 0));
   call.stats = arrays.read(item(saved, 1));
   const ca_gradients gradients{sizeof gradients,
@@ -246,6 +247,7 @@ void use_instruction_set(std::string name) {
 }
 Owned products() { return names(library().product); }
 Owned products_run() { return names(library().product, library().products_run()); }
+void narrow_anyway(bool is_on) { library().narrow_anyway(is_on); }
 
 }  // namespace
 }  // namespace attention
@@ -253,4 +255,4 @@ Owned products_run() { return names(library().product, library().products_run())
 #define METHOD(name) python::method<attention::name>(#name)
 PYTHON_MODULE(_kernel, METHOD(forward), METHOD(backward), METHOD(transfer), METHOD(lower_mask),
               METHOD(instruction_set), METHOD(instruction_sets), METHOD(use_instruction_set),
-              METHOD(products), METHOD(products_run))
+              METHOD(products), METHOD(products_run), METHOD(narrow_anyway))

@@ -50,8 +50,9 @@ def backward(
     threads: int,
     share: Share = share_nothing,
 ) -> None:
+    level = in_force(plan.options.precision)
     kernel.backward(
-        plan, plan.bounds(), q, source, saved, incoming, gradients, threads, runtime(), share
+        plan, plan.bounds(), q, source, saved, incoming, gradients, threads, runtime(), share, level
     )
 
 

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from ..._call import Plan
-from ..._precision import is_high
+from ..._precision import allows_tf32
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_DIM = 256  # the most at which the sums of one tile fit in registers
@@ -97,7 +97,7 @@ def choose(stage: Stage, q: Tensor, v: Tensor, plan: Plan) -> Config:
     )
     scale_late = stage == "forward" and only_scaled and 1e-30 < plan.options.scale < 1e30
     fast_tanh = is_half and not INTERPRETED
-    products = "tf32" if not is_half and is_high(plan.options.precision) else "ieee"
+    products = "tf32" if not is_half and allows_tf32(plan.options.precision) else "ieee"
     return Config(
         row_tile, key_tile, warps, stages, group, *dims, *padded, scale_late, fast_tanh, products
     )

@@ -77,5 +77,5 @@ def _attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would compile anew
 def _compiled(weights_only: bool, want_lse: bool, operands: Operands) -> Any:
-    out, lse, _ = derivatives.attend(weights_only, operands)
+    out, lse = derivatives.attend(weights_only, False, operands)
     return out, lse if want_lse else None

@@ -85,11 +85,13 @@ def _sums(shape: tuple[int, ...], q: Array) -> Any:
     return jax.ShapeDtypeStruct(shape, sum_type(q))
 
 
-def run_forward(weights_only: bool, operands: Operands) -> Any:
+def run_forward(weights_only: bool, want_stats: bool, operands: Operands) -> Any:
     q, rows = operands.q, operands.q.shape[:3]
     width = operands.k.shape[2] if weights_only else operands.v.shape[3]
     out = jax.ShapeDtypeStruct((*rows, width), q.dtype)
-    results = {"out": out, "lse": _sums(rows, q), "stats": _sums((*rows, 2), q)}
+    results = {"out": out, "lse": _sums(rows, q)}
+    if want_stats:
+        results["stats"] = _sums((*rows, 2), q)
     found = _call(weights_only, results, operands)
     return tuple(found[name] for name in results)
 

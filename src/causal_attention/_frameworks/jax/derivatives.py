@@ -17,15 +17,15 @@ from .sharding import type_of
 from .terms import terms_of
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend(weights_only: bool, operands: Operands) -> Any:
-    """(out, lse, stats)."""
-    return calls.run_forward(weights_only, operands)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def attend(weights_only: bool, want_stats: bool, operands: Operands) -> Any:
+    """(out, lse), and perhaps stats."""
+    return calls.run_forward(weights_only, want_stats, operands)
 
 
-def _attend_with_tangents(weights_only: bool, primals: Any, tangents: Any) -> Any:
+def _attend_with_tangents(weights_only: bool, want_stats: bool, primals: Any, tangents: Any) -> Any:
     (operands,), moving = primals, _moving(tangents[0])
-    results = attend(weights_only, operands)
+    results = attend(weights_only, True, operands)
     # `jax.debug_infs` checks what is saved for the backward pass. That needs only lse's type, and
     # knows an empty row by its sum of 0.
     out, lse, stats = results
@@ -48,7 +48,8 @@ def _attend_with_tangents(weights_only: bool, primals: Any, tangents: Any) -> An
         return [found[name] for name in names]
 
     found = linear(push, pull, fixed, list(moving.values()), 2)
-    return results, (*found, SymbolicZero(type_of(results[2])))
+    count = 2 + want_stats
+    return results[:count], (*found, SymbolicZero(type_of(stats)))[:count]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

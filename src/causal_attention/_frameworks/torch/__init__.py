@@ -105,7 +105,7 @@ def attend(plan: Plan, q: Tensor, source: Source, want_lse: bool) -> tuple[Tenso
         if is_recording():
             raise TypeError("q is traced; K and V in a cache or in pages expect no tracer")
     elif is_watched() or q.is_meta or _are_special(q, k, v, sinks, alibi, bias):
-        return operators.attend(plan, q, k, v)
+        return operators.attend(plan, q, k, v, not needs_gradient(q, k, v, sinks, bias))
     elif torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad
         or (sinks is not None and sinks.requires_grad) or (bias is not None and bias.requires_grad)

@@ -21,7 +21,7 @@ SCHEMA = (
     "Tensor? query_edges=None, Tensor? key_edges=None, Tensor? tiles=None, Tensor? bits=None, "
     "Tensor? dense=None, Tensor? other_integers=None, Tensor? other_bytes=None, "
     "Tensor? traced_scale=None, SymInt ahead=0, SymInt aligned=0, SymInt key_count=0, "
-    "SymInt head_count=0, float precision=0"
+    "SymInt head_count=0, float precision=0, bool inference=False"
 )
 _DECLARED = [operand.split()[1].partition("=") for operand in SCHEMA.split(", ")]
 NAMES = tuple(name for name, _, _ in _DECLARED)
@@ -29,9 +29,11 @@ _DEFAULTS = {name: ast.literal_eval(default) for name, _, default in _DECLARED i
 _INTEGER_ARRAYS = ("seed", *_masks.ARRAYS)
 
 
-def flatten(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
+def flatten(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inference: bool = False) -> tuple[Any, ...]:
+    """With `inference`, no gradient is expected, so the forward pass keeps nothing for one."""
     options = plan.options
     named = {"q": q, "k": k, "v": v, "weights_only": plan.weights_only, "traced_scale": None}
+    named["inference"] = inference
     named.update(zip(Options._fields, options, strict=True))
     named.update(_masks.to_operands(options.mask, _join))
     if isinstance(options.scale, Tensor):

@@ -26,7 +26,10 @@ _USE_JVP = "a traced attention operator takes no dual tensors; expected torch.fu
 def forward_op(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     if has_tangents(*operands):  # PyTorch would drop them in silence
         raise NotImplementedError(_USE_JVP)
-    return devices.forward(*unflatten(operands), True, True)
+    out, lse, stats = devices.forward(
+        *unflatten(operands), True, not by_name(operands)["inference"]
+    )
+    return out, lse, lse.new_zeros((*lse.shape, 2)) if stats is None else stats
 
 
 @forward_op.register_fake
@@ -45,7 +48,10 @@ def _define_backward(name: str, learns_bias: bool) -> Any:
         if has_tangents(*arguments):
             raise NotImplementedError(_USE_JVP)
         plan, q, source = unflatten(arguments[4:])
-        found = devices.backward(plan, q, source, arguments[:2], arguments[2:4], learns_bias)
+        results = arguments[:2]
+        if by_name(arguments[4:])["inference"]:  # a program that was traced without gradients
+            results = devices.forward(plan, q, source, False, True)[::2]
+        found = devices.backward(plan, q, source, results, arguments[2:4], learns_bias)
         found = devices.in_own_types(found, plan, source)
         return tuple(q.new_empty(0) if x is None else x for x in found[: len(wanted)])
 
@@ -159,10 +165,10 @@ for _name, _function in (
     _library.impl(_name, _function, "FuncTorchDynamicLayerFrontMode")
 
 
-def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inference: bool) -> tuple[Tensor, Tensor]:
     if exports_to_onnx():
         return onnx.attend(plan, q, k, v)
-    out, lse, _ = forward_op(*flatten(plan, q, k, v))
+    out, lse, _ = forward_op(*flatten(plan, q, k, v, inference))
     return out, lse
 
 
