@@ -61,7 +61,8 @@ elseif(IS_X86_64)
 endif()
 
 file(GLOB common_sources CONFIGURE_DEPENDS csrc/api/*.cpp csrc/runtime/*.cpp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/products/*.cpp csrc/kernel/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/products/*.cpp csrc/kernel/*.cpp
+  csrc/tiles/*.cpp)
 add_library(common OBJECT ${common_sources})
 target_compile_definitions(common PRIVATE CA_BUILDING CA_VERSION="${PROJECT_VERSION}")
 list(TRANSFORM instruction_sets PREPEND HAS_ OUTPUT_VARIABLE built)

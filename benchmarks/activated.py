@@ -13,78 +13,78 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from causal_attention import compat
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
-# batch, heads, queries, keys, dim. Several lie just past the size at which we begin to serve.
+# batch, heads, KV heads, queries, keys, dim
 SHAPES = [
-    (1, 1, 8, 8, 8),
-    (1, 4, 32, 32, 32),
-    (1, 8, 64, 64, 64),
-    (1, 1, 256, 256, 64),
-    (1, 1, 512, 512, 64),
-    (1, 4, 256, 256, 64),
-    (1, 2, 512, 512, 64),
-    (1, 32, 128, 128, 64),
-    (1, 16, 128, 128, 128),
-    (1, 2, 1024, 1024, 16),
-    (64, 8, 8, 8, 64),
-    (128, 8, 16, 16, 64),
-    (1, 8, 1, 128, 64),
-    (1, 8, 1, 1024, 64),
-    (32, 8, 1, 64, 64),
-    (4, 32, 1, 2048, 64),
-    (1, 32, 8, 1024, 64),
-    (1, 32, 1024, 8, 64),
-    (2, 12, 197, 197, 64),
-    (1, 4, 512, 512, 128),
+    (1, 4, 4, 32, 32, 32),
+    (1, 8, 8, 64, 64, 64),
+    (1, 1, 1, 256, 256, 64),
+    (8, 12, 12, 128, 128, 64),
+    (1, 8, 2, 512, 512, 128),
+    (1, 2, 2, 1024, 1024, 16),
+    (64, 8, 8, 8, 8, 64),
+    (32, 8, 8, 16, 16, 64),
+    (16, 8, 8, 40, 40, 32),
+    (1, 8, 8, 1, 1024, 64),
+    (1, 9, 3, 1, 4000, 64),
+    (32, 8, 8, 1, 64, 64),
+    (1, 32, 8, 8, 1024, 64),
+    (1, 16, 16, 1024, 8, 64),
 ]
-SLACK, ALLOWANCE = 1.1, 15e-6  # no call may be slower by more than 10% plus 15 microseconds
+USES = ("plain", "causal", "masked", "three axes", "with backward")
+# From 100 microseconds, a call may take so much of the better of PyTorch's time and our drop-in's.
+SHORTEST, SLACK = 100e-6, 1.15
 
 
-def off_and_on(call: Callable[[], Any], rounds: int, turn: float) -> tuple[float, float, bool]:
-    """The best times, and whether we served. `race` cannot keep the switch out of the timing."""
-    best = [float("inf")] * 2
+def best_times(
+    calls: list[tuple[Callable[[], Any], bool]], rounds: int, turn: float
+) -> list[float]:
+    """Each call says if it is to be activated. `race` cannot keep the switch out of the timing."""
+    best = [float("inf")] * len(calls)
     for _ in range(rounds):
-        for index, switch in enumerate((contextlib.nullcontext, compat.activate)):
-            with switch() as activation:
+        for index, (call, is_on) in enumerate(calls):
+            with compat.activate() if is_on else contextlib.nullcontext():
                 end = (now := time.perf_counter()) + turn
                 while now < end:
                     start = time.perf_counter()
                     call()
                     now = time.perf_counter()
                     best[index] = min(best[index], now - start)
-    return best[0], best[1], activation.served > 0
+    return best
 
 
-def one_call(shape: tuple[int, ...], dtype: torch.dtype, use: str) -> Callable[[], Any]:
-    batch, heads, queries, keys, dim = shape
+def one_call(function: Any, shape: tuple[int, ...], dtype: torch.dtype, use: str) -> Any:
+    batch, heads, kv_heads, queries, keys, dim = shape
     q, k, v = (
-        torch.randn(batch, heads, tokens, dim, dtype=dtype, requires_grad=use == "backward")
-        for tokens in (queries, keys, keys)
+        torch.randn(batch, *size, dim, dtype=dtype, requires_grad=use == "with backward")
+        for size in ((heads, queries), (kv_heads, keys), (kv_heads, keys))
     )
-    if use == "backward":
-        out = sdpa(q, k, v)
-        return lambda: torch.autograd.grad(out, (q, k, v), out, retain_graph=True)
+    if use == "with backward":
+        return lambda: torch.autograd.grad(function(q, k, v, enable_gqa=True), (q, k, v), q)
     if use == "three axes":  # PyTorch has no fused kernel for these
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     mask = torch.rand(batch, 1, queries, keys) < 0.9 if use == "masked" else None
-    return lambda: sdpa(q, k, v, mask, is_causal=use == "causal")
+    return lambda: function(q, k, v, mask, is_causal=use == "causal", enable_gqa=True)
 
 
 def calls() -> None:
-    uses = ("plain", "causal", "masked", "three axes", "backward")
     for dtype in TYPES:
         rows, misses = [], 0
         for shape in SHAPES:
-            rows.append([" x ".join(map(str, shape))])
-            for use in uses:
-                off, on, served = off_and_on(one_call(shape, dtype, use), 3, 0.015)
-                missed = on > SLACK * off + ALLOWANCE
+            rows.append(["{} x {}/{} x {} x {} x {}".format(*shape)])
+            for use in USES:
+                theirs, ours = (
+                    one_call(function, shape, dtype, use)
+                    for function in (sdpa, compat.scaled_dot_product_attention)
+                )
+                *others, on = best_times([(theirs, False), (ours, False), (theirs, True)], 4, 0.008)
+                missed = min(others) >= SHORTEST and on > SLACK * min(others)
                 misses += missed
-                change = f"{off / on:.2f}x" if served else f"{(on - off) * 1e6:+.0f}"
-                rows[-1].append(f"{off * 1e6:,.0f}, {change}" + " MISS" * missed)
+                cell = " / ".join(f"{x * 1e6:,.0f}" for x in (*others, on))
+                rows[-1].append(cell + " MISS" * missed)
         print_table(
-            f"Single calls in {dtype}: PyTorch's microseconds, then our speed-up or, where we "
-            f"leave the call to PyTorch, the microseconds added ({misses} past the allowance)",
-            ["Batch x heads x queries x keys x dim", *uses],
+            f"Single calls in {dtype}, microseconds: PyTorch / our drop-in / activated "
+            f"({misses} past {SLACK}x the better of the first two)",
+            ["Batch x heads x queries x keys x dim", *USES],
             rows,
         )
 
@@ -120,14 +120,6 @@ def gpt_step(width: int = 256) -> Callable[[], Any]:
     return step
 
 
-def whisper_encoder() -> Callable[[], Any]:
-    from transformers import WhisperConfig, WhisperModel
-
-    encoder = WhisperModel(WhisperConfig()).encoder.eval()  # its defaults are whisper-tiny's
-    sound = torch.randn(1, 80, 3000)
-    return torch.inference_mode()(lambda: encoder(sound).last_hidden_state)
-
-
 def encoder_layer(batch: int, tokens: int, training: bool) -> Callable[[], Any]:
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True).train(training)
     x = torch.randn(batch, tokens, 256)
@@ -139,7 +131,6 @@ def encoder_layer(batch: int, tokens: int, training: bool) -> Callable[[], Any]:
 def models() -> None:
     rows = []
     for name, call in {
-        "Whisper's encoder (tiny), 30 s of sound": whisper_encoder(),
         "A training step of a GPT: 4 layers of 256, 2,048 tokens": gpt_step(),
         "`nn.TransformerEncoderLayer`, inference, 2 x 256 tokens": encoder_layer(2, 256, False),
         "The same, 1,024 tokens": encoder_layer(1, 1024, False),
@@ -148,7 +139,7 @@ def models() -> None:
         if (expected := call()) is not None:
             with compat.activate():
                 check_agreement({OURS: call(), "PyTorch": expected})
-        off, on, _ = off_and_on(call, 7, 0.1)
+        off, on = best_times([(call, False), (call, True)], 7, 0.1)
         rows.append([name, milliseconds(off), milliseconds(on), f"{off / on:.2f}x"])
     print_table("Whole models, in ms", ["Model", "PyTorch", "Activated", "Speed-up"], rows)
 

@@ -34,6 +34,37 @@ extern "C" double multiply_add(int threads, std::int64_t steps) {
   return 2.0 * threads * steps * kChains * (kBytes / 4);
 }
 
+// Likewise in the narrow products' instructions: on pairs of 16 bits, or on four bytes.
+template <bool Bytes>
+static void spin_integers(std::int64_t steps) {
+  constexpr int kChains = 12;
+  Vec sums[kChains] = {}, factor = {}, spare;
+  for (std::int64_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kChains; ++i) {
+#if defined(__AVX512VNNI__)
+      if (Bytes) asm volatile("vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+      if (!Bytes) asm volatile("vpdpwssd %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+#elif defined(__AVXVNNI__)
+      if (Bytes) asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sums[i]) : "x"(factor));
+      if (!Bytes) asm volatile("%{vex%} vpdpwssd %1, %1, %0" : "+x"(sums[i]) : "x"(factor));
+#elif defined(__AVX2__)
+      asm volatile("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0"
+                   : "+v"(sums[i]), "=&v"(spare)
+                   : "v"(factor));
+#elif defined(__ARM_FEATURE_DOTPROD)
+      asm volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sums[i]) : "w"(factor));
+#endif
+    }
+  }
+}
+
+extern "C" double multiply_add_integers(int threads, std::int64_t steps, int bytes) {
+#pragma omp parallel num_threads(threads)
+  bytes ? spin_integers<true>(steps) : spin_integers<false>(steps);
+  return 2.0 * threads * steps * 12 * (bytes ? kBytes : kBytes / 2);
+}
+
 // Reads a buffer once, each thread as `streams` interleaved streams.
 extern "C" void read_memory(int threads, int streams, const Vec* data, std::int64_t bytes) {
   const std::int64_t each = bytes / kBytes / threads / streams / 4 * 4;

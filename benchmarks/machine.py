@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from harness import THREADS, race
 
+from causal_attention._library import INSTRUCTION_SET
+
 LIMIT = "limit"
 
 
@@ -21,19 +23,29 @@ def _library() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/limits.so"
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        flags += ["-mno-avx512f"] * (INSTRUCTION_SET == "avx2")
         subprocess.run(
             ["c++", *flags, Path(__file__).with_name("limits.cpp"), "-o", built], check=True
         )
         library = ctypes.CDLL(built)
     library.multiply_add.restype = ctypes.c_double
+    library.multiply_add_integers.restype = ctypes.c_double
     return library
+
+
+def limit_of(product: str) -> Callable[[], float]:
+    """A loop of that product's multiply-adds alone, which returns its count of operations."""
+    steps = ctypes.c_int64(8_000_000)
+    if product == "float32":
+        return functools.partial(_library().multiply_add, THREADS, steps)
+    return functools.partial(_library().multiply_add_integers, THREADS, steps, product == "int8")
 
 
 def race_with_limit(
     contestants: Mapping[str, Callable[[], Any]], **settings: Any
 ) -> tuple[dict[str, float], float]:
     """The contestants' times, and the multiply-add limit in operations a second."""
-    spin = functools.partial(_library().multiply_add, THREADS, ctypes.c_int64(8_000_000))
+    spin = limit_of("float32")
     times = race({**contestants, LIMIT: spin}, **settings)
     return times, spin() / times.pop(LIMIT)
 

@@ -29,9 +29,12 @@ class Peer(NamedTuple):
     as_ours: Callable[[Any], Any] = lambda result: result
 
 
-def checked(ours: Callable[[], Any], peers: dict[str, Peer]) -> dict[str, Callable[[], Any]]:
+def checked(
+    ours: Callable[[], Any], peers: dict[str, Peer], tolerance: float = 1e-4
+) -> dict[str, Callable[[], Any]]:
     """The contestants of a race, once their results agree."""
-    check_agreement({OURS: ours()} | {name: p.as_ours(p.call()) for name, p in peers.items()})
+    results = {name: peer.as_ours(peer.call()) for name, peer in peers.items()}
+    check_agreement({OURS: ours()} | results, tolerance)
     return {OURS: ours} | {name: peer.call for name, peer in peers.items()}
 
 
@@ -118,7 +121,9 @@ def onnx_grouped(q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int = -1) 
     return Peer(lambda: session.run_with_iobinding(binding), as_ours)
 
 
-def openvino_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = True) -> Peer:
+def openvino_attention(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = True, products: str = "f32"
+) -> Peer:
     inputs = [q, k, v]
     if (visible := _visible(q.shape[2], k.shape[2])) is not None:
         inputs.append(np.where(visible, 0, -np.inf).astype(q.dtype)[None, None])
@@ -133,7 +138,7 @@ def openvino_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool
     settings = {
         "INFERENCE_NUM_THREADS": THREADS,
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": products,
         "ENABLE_CPU_PINNING": False,  # it would pin the thread that the other contestants run on
     }
     model = openvino.Core().compile_model(openvino.Model([node], parameters), "CPU", settings)

@@ -1,51 +1,75 @@
-"""`precision="high"`: its speed and its error."""
+"""The narrow products: their speed, and their error on one layer."""
 
-import math
-import statistics
-import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 import peers
+import peers_bfloat16
 import torch
-import transformers
-from generation import prose
+from any_mask import training
 from harness import OURS, as_float64, check_agreement, milliseconds, print_table, race
-from models import MODEL
+from machine import limit_of
 from prefill import REAL_DATA
-from shapes import HEADLINE, Shape
+from shapes import ENCODERS, HEADLINE, Shape
 from torch.nn.functional import scaled_dot_product_attention
 
-from causal_attention import attention, set_precision
-from causal_attention.transformers import register
+from causal_attention import attention, bidirectional
+from causal_attention._library import kernel
 
-high = partial(attention, precision="high")
+NAMES = ("highest", "high", "medium")
 pytorch = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 
 
-def speed() -> None:
-    rows, ratios = [], []
+def halves(shape: Shape) -> list[torch.Tensor]:
+    return [torch.from_numpy(x).bfloat16() for x in shape.inputs()]
+
+
+def products() -> None:
+    rows = []
     for shape in HEADLINE[1:]:
-        inputs = shape.inputs()
-        halves = [torch.from_numpy(x).bfloat16() for x in inputs]
-        others = peers.checked(partial(attention, *inputs), peers.all_causal(*inputs))
-        own = {
-            "high": partial(high, *inputs),
-            "our half": partial(high, *halves),
-            "their half": partial(pytorch, *halves),
+        calls = {name: partial(attention, *shape.inputs(), precision=name) for name in NAMES}
+        results, ran = {}, {}
+        for name, call in calls.items():
+            results[name], ran[name] = call(), kernel.products_run()[0]
+        check_agreement({OURS: results["highest"]} | results, 2e-2)
+        limits = {product: limit_of(product) for product in ran.values()}
+        times = race(calls | limits, rounds=5)
+        rows.append([shape])
+        for name, product in ran.items():
+            share = shape.operations() / times[name] / (limits[product]() / times[product])
+            gain = times["highest"] / times[name]
+            rows[-1].append(f"{milliseconds(times[name])} ({gain:.2f}x, {share:.0%} of {product})")
+    title = 'ms, speed-up and share of the product\'s limit (target: "medium" 2.5x with VNNI)'
+    print_table(title, ["Shape", *NAMES], rows)
+
+
+def half_types() -> None:
+    rows = []
+    for shape in [*HEADLINE[1:], ENCODERS[-1]]:
+        inputs, causal = halves(shape), shape in HEADLINE
+        ours = partial(attention, *inputs, mask=None if causal else bidirectional())
+        times = race(peers.checked(ours, peers_bfloat16.available(*inputs, causal), 3e-2), rounds=3)
+        best = min(time for name, time in times.items() if name != OURS)
+        name = f"{shape}{'' if causal else ', encoder'}"
+        rows.append([name, *map(milliseconds, times.values()), f"{best / times[OURS]:.2f}x"])
+    title = "bfloat16 by default, ms (targets: 1.3x with VNNI, 1.5x with AVX2)"
+    print_table(title, ["Shape", *times, "Speed-up"], rows)
+
+
+def backward() -> None:
+    rows = []
+    for shape in HEADLINE[1:]:
+        calls = {
+            name: training(partial(attention, precision=precision), *halves(shape))
+            for name, precision in ((OURS, "auto"), ("highest", "highest"))
         }
-        check_agreement({OURS: others[OURS](), "high": own["high"]()}, 1e-3)
-        check_agreement({OURS: own["our half"](), "PyTorch": own["their half"]()}, 2e-2)
-        times = race(others | own, rounds=5)
-        ratios.append(min(times[name] for name in others if name != OURS) / times["high"])
-        gains = times[OURS] / times["high"], ratios[-1], times["their half"] / times["our half"]
-        rows.append([shape, milliseconds(times["high"]), *(f"{gain:.2f}x" for gain in gains)])
-    header = ["Shape", "ms", "Over our exact", "Over the fastest peer", "bfloat16, over PyTorch's"]
-    print_table(
-        "High precision (targets: 1.3x, with VNNI 1.5x; 2.5x on average; 1.5x)", header, rows
-    )
-    print(f"\nGeometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x")
+        check_agreement({name: call() for name, call in calls.items()}, 2e-2)
+        times = race(calls, rounds=3)
+        gain = f"{times['highest'] / times[OURS]:.2f}x"
+        rows.append([shape, *map(milliseconds, times.values()), gain])
+    title = "bfloat16, forward plus backward, ms (targets: 1.45x with VNNI, 1.2x with AVX2)"
+    print_table(title, ["Shape", "auto", "highest", "Speed-up"], rows)
 
 
 def errors() -> None:
@@ -53,56 +77,25 @@ def errors() -> None:
     for path in sorted(REAL_DATA.glob("*.npz")):
         with np.load(path) as file:
             cases[path.stem] = [file[name] for name in "qkv"], float(file["scale"])
+    ways = {name: (partial(attention, precision=name), torch.float32) for name in NAMES}
+    ways |= {f"PyTorch {x}": (pytorch, getattr(torch, x)) for x in ("float16", "bfloat16")}
     rows = []
+    kernel.narrow_anyway(True)
     for name, (inputs, scale) in cases.items():
 
         def result(function: Any, dtype: Any, inputs: Any = inputs, scale: Any = scale) -> Any:
-            return as_float64(
-                function(*(torch.from_numpy(x).to(dtype) for x in inputs), scale=scale)
-            )
+            tensors = (torch.from_numpy(x).to(dtype) for x in inputs)
+            return as_float64(function(*tensors, scale=scale))
 
         exact = result(pytorch, torch.float64)
-        ways = (
-            (attention, torch.float32),
-            (high, torch.float32),
-            (pytorch, torch.float16),
-            (high, torch.bfloat16),
-            (pytorch, torch.bfloat16),
-        )
-        found = (np.linalg.norm(result(*way) - exact) / np.linalg.norm(exact) for way in ways)
-        rows.append([name, *(f"{error:.2e}" for error in found)])
-    header = ["Input", "highest", "high", "PyTorch float16", "high, bfloat16", "PyTorch bfloat16"]
-    print_table("Relative RMS error", header, rows)
-
-
-@torch.no_grad()
-def whole_model() -> None:
-    register()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").eval()
-    ids = prose(8000)
-    ways = {"sdpa": "sdpa", "highest": "causal_attention", "high": "causal_attention"}
-    best, perplexity = dict.fromkeys(ways, math.inf), {}
-    for _ in range(2):
-        for name, implementation in ways.items():
-            model.set_attn_implementation(implementation)
-            set_precision("high" if name == "high" else "highest")
-            start = time.perf_counter()
-            states = model.model(ids, use_cache=False).last_hidden_state[0]
-            best[name] = min(best[name], time.perf_counter() - start)
-            if name not in perplexity:
-                loss = torch.nn.functional.cross_entropy(model.lm_head(states[:-1]), ids[0, 1:])
-                perplexity[name] = math.exp(loss)
-    set_precision("highest")
-    rows = [
-        [x, milliseconds(best[x]), f"{best['sdpa'] / best[x]:.2f}x", f"{perplexity[x]:.4f}"]
-        for x in ways
-    ]
-    title = "A prompt of 8,000 tokens (targets: 1.5x sdpa, 1.1x highest, perplexity within 0.1%)"
-    print_table(title, ["Attention", "ms", "Speed-up", "Perplexity"], rows)
+        found = (np.linalg.norm(result(*x) - exact) / np.linalg.norm(exact) for x in ways.values())
+        rows.append([name, *(f"{error:.1e}" for error in found)])
+    kernel.narrow_anyway(False)
+    print_table("Relative RMS error", ["Input", *ways], rows)
 
 
 def main() -> None:
-    speed()
+    products()
+    half_types()
+    backward()
     errors()
-    whole_model()

@@ -31,6 +31,7 @@ ON, OFF, HIGHEST = (
     "llama.cpp, flash attention off",
     "ours, highest",
 )
+MEDIUM = "ours, medium"
 FLOOR = "ours, less the time in attention"
 TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
 BATCH, STEPS, REQUESTS = 512, 32, 4
@@ -47,7 +48,9 @@ class Setting(NamedTuple):
         options |= {"n_ctx": context, "n_threads": THREADS, "n_threads_batch": THREADS}
         if self.who in (ON, OFF):
             return llama_cpp.Llama(path, flash_attn=self.who == ON, **options)
-        return Llama(path, precision="highest" if self.who == HIGHEST else None, **options)
+        return Llama(
+            path, precision={HIGHEST: "highest", MEDIUM: "medium"}.get(self.who), **options
+        )
 
 
 def tokens_of(path: str, count: int) -> list[int]:
@@ -92,6 +95,7 @@ def long(options: argparse.Namespace) -> None:
     tokens = tokens_of(options.model, options.tokens + STEPS)
     prompt, rest = tokens[:-STEPS], tokens[-STEPS:]
     settings = [Setting(who, cache) for cache in options.caches for who in (OURS, ON, OFF)]
+    settings += [Setting(MEDIUM)] * options.medium
     models = {setting: setting.load(options.model, len(tokens)) for setting in settings}
     # On a quantised cache, its flash attention would take minutes. It is given our cache.
     spared = [Setting(ON, cache) for cache in options.caches if cache != "f16"]
@@ -209,6 +213,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=7900)
     parser.add_argument("--rounds", type=int, default=2, help="of short and server")
     parser.add_argument("--caches", nargs="*", choices=TYPES, default=["q8_0"], help="besides f16")
+    parser.add_argument("--medium", action="store_true", help="in long (target: 3.2x with VNNI)")
     built = os.path.join(os.environ.get("LLAMA_CPP_LIB_PATH", ""), "llama-server")
     parser.add_argument("--server", default=built)
     options = parser.parse_args()

@@ -182,15 +182,18 @@ struct Source {
   Tensor pages, page_starts, query_starts;
 };
 
+struct ScoreProgram;
+
 struct Call {
   Tensor q, out, lse, stats;
   Tensor alibi, sinks, bias;
   bool slopes_scale_bias = false;  // ggml's ALiBi, whose bias holds minus the distances
+  const ScoreProgram* score_program = nullptr;  // the last step to a score
   Bounds bounds;
   Source source;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
-  bool weights_only = false;  // `out` gets the weights, and V has no columns
+  bool weights_only = false;             // `out` gets the weights, and V has no columns
   int precision = CA_PRECISION_HIGHEST;  // never AUTO
 
   Type sum_type() const { return q.type == Type::float64 ? Type::float64 : Type::float32; }

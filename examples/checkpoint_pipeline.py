@@ -5,13 +5,11 @@ python examples/checkpoint_pipeline.py
 
 from transformers import pipeline
 
-import causal_attention.transformers
+from causal_attention.transformers import enable
 
-causal_attention.transformers.register()
-
-for name in ("causal_attention", "eager"):
-    write = pipeline(
-        "text-generation", "distilbert/distilgpt2", model_kwargs={"attn_implementation": name}
-    )
+write = pipeline("text-generation", "distilbert/distilgpt2")
+for is_ours in (False, True):
+    if is_ours:
+        enable(write.model)
     (result,) = write("The fastest way to cross the river", max_new_tokens=12, do_sample=False)
     print(repr(result["generated_text"]))

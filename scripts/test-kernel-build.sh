@@ -9,6 +9,7 @@ variant=$1
 work=$PWD/build/$variant
 libraries=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 run=(env)
+tests=(tests/kernel)
 options=(-DCAUSAL_ATTENTION_PYTHON=ON -DPython_INCLUDE_DIR="$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 
 case $variant in
@@ -17,6 +18,7 @@ sanitize)
   # Python itself is not instrumented, and frees little at exit.
   run=(env ASAN_OPTIONS=detect_leaks=0
     LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)")
+  tests+=(tests/dropin/test_dropin_flex_functions.py) # the interpreter's
   ;;
 clang)
   options+=(-DCMAKE_CXX_COMPILER=clang++)
@@ -38,4 +40,4 @@ cmake --install "$work/cmake" --prefix "$work/package"
 
 # An empty environment keeps the editable install, and with it the ordinary kernel, out of the way.
 python -m venv --without-pip "$work/venv"
-PYTHONPATH=$work/package:$libraries "${run[@]}" "$work/venv/bin/python" -m pytest tests/kernel --capture=sys
+PYTHONPATH=$work/package:$libraries "${run[@]}" "$work/venv/bin/python" -m pytest "${tests[@]}" --capture=sys

@@ -50,12 +50,14 @@ aarch64)
   # A CPU build. pip would pick its dependencies for this machine, CUDA among them.
   install_for "${arm[@]}" --no-deps torch==2.9.1
   # Python takes this script for itself, so that the processes it starts are emulated too.
-  printf '#!/bin/sh\nexec qemu-aarch64 -cpu cortex-a72 -L "%s" -0 "$0" "%s" "$@"\n' \
+  printf '#!/bin/sh\nexec qemu-aarch64 -L "%s" -0 "$0" "%s" "$@"\n' \
     "$root" "$home/bin/python3.11" >"$work/python"
   chmod +x "$work/python"
-  export PYTHONHOME=$home PYTHONPATH=$work/libraries TEST_EFFORT=0.2
+  export QEMU_CPU=cortex-a72 PYTHONHOME=$home PYTHONPATH=$work/libraries TEST_EFFORT=0.2
   first_example "$work/python" -m causal_attention
   ./python -m pytest -q tests/kernel
+  # With the dot products and BF16, which that CPU lacks.
+  QEMU_CPU=max,sve=off ./python -m pytest -q tests/kernel/test_kernel_{products,precision}.py
   ./python -m pytest -q tests/library/test_openmp.py -k shares_pytorchs_threads
   ;;
 windows)

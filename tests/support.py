@@ -68,6 +68,16 @@ def instruction_set(name):
         kernel.use_instruction_set(INSTRUCTION_SET)
 
 
+@contextlib.contextmanager
+def narrow_products():
+    """Also where they gain nothing. A CPU that lacks their instruction runs a model of it."""
+    kernel.narrow_anyway(True)
+    try:
+        yield
+    finally:
+        kernel.narrow_anyway(False)
+
+
 def examples(count):
     return max(3, round(count * EFFORT))
 

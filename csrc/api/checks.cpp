@@ -192,6 +192,9 @@ void read_inputs(const ca_call& given, CheckedCall& call) {
   require(std::isfinite(call.softcap) && call.softcap >= 0, "softcap", "is negative or not finite");
   call.precision = read_precision(given, call);
   call.dropout = extras.dropout, call.seed = extras.seed, call.weights_only = extras.weights_only;
+  call.score_program = extras.score_program;
+  require(!call.score_program || !(call.softcap || call.bias || call.dropout || call.weights_only),
+          "a score function", "comes with softcap, bias, dropout or weights; expected it alone");
   require(0 <= call.dropout && call.dropout < 1, "dropout", "is out of range");
   require(!call.weights_only || call.value_dim() == 0, "v", "must be empty for the weights");
 }

@@ -15,6 +15,7 @@ struct Extras {
   std::uint64_t seed = 0;
   bool weights_only = false;
   bool slopes_scale_bias = false;  // see Call; for ca_forward only
+  const ScoreProgram* score_program = nullptr;
 
   // See Source. Negative `keys` are as many as k has rows.
   Index keys = -1, kept = 0, dropped = 0;

@@ -2,12 +2,14 @@
 // those calls. It knows no Python, so XLA may run it on any thread, and while Python exits.
 
 #include <atomic>
+#include <chrono>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "api/private.hpp"
 #include "hosts/results.hpp"
+#include "hosts/tally.hpp"
 #include "xla/ffi/api/c_api.h"
 
 #ifdef _WIN32
@@ -21,6 +23,9 @@ namespace {
 
 // Compiled programs follow these, as set_num_threads and set_precision leave them.
 std::atomic<std::int32_t> thread_count, default_precision;
+
+Tally tally;
+std::atomic<bool> is_counting;  // while a block of `usage()` is open
 
 // The start of the operand "numbers".
 struct Numbers {
@@ -144,6 +149,22 @@ struct XlaCall : ca_call {
   Extras extras_;
 };
 
+template <class Work>
+ca_status counted(const ca_call& call, const char* pass, Work work) {
+  if (!is_counting) return work();
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  const ca_status status = work();
+  if (status != CA_OK) return status;
+  Tally::Line& line = tally.lines[tally.line_for(
+      true, std::string(pass) + ", " + std::to_string(call.q.shape[1]) + "/" +
+                std::to_string(call.k.shape[1]) + " heads of " + std::to_string(call.q.shape[3]) +
+                ", " + name_of(Type(call.q.type)))];
+  line.nanoseconds += std::chrono::nanoseconds(Clock::now() - start).count();
+  ++line.calls;
+  return status;
+}
+
 ca_status run(const XLA_FFI_CallFrame& frame) {
   const Buffers given(attribute(frame.attrs, "operands"), frame.args.args, frame.args.size),
       results(attribute(frame.attrs, "results"), frame.rets.rets, frame.rets.size);
@@ -152,13 +173,14 @@ ca_status run(const XLA_FFI_CallFrame& frame) {
   const ca_threads threads{sizeof threads, thread_count, nullptr, nullptr, nullptr, nullptr};
   if (given["grad_out"].type == CA_ABSENT) {
     call.out = result("out"), call.lse = result("lse"), call.stats = result("stats");
-    return ca_forward(&call, &threads);
+    return counted(call, call.q.shape[2] == 1 ? "decode" : "prefill",
+                   [&] { return ca_forward(&call, &threads); });
   }
   call.out = given["out"], call.stats = given["stats"];
   const ca_gradients gradients{sizeof gradients, given["grad_out"], given["grad_lse"],
                                result("q"),      result("k"),       result("v"),
                                result("sinks"),  result("bias")};
-  return ca_backward(&call, &gradients, &threads);
+  return counted(call, "backward", [&] { return ca_backward(&call, &gradients, &threads); });
 }
 
 XLA_FFI_Error* error(const XLA_FFI_CallFrame& frame, ca_status status, const char* message) {
@@ -191,6 +213,11 @@ EXPORT XLA_FFI_Error* ca_xla_handler(XLA_FFI_CallFrame* frame) {
   } catch (const std::exception& fault) {
     return error(*frame, CA_INVALID, fault.what());
   }
+}
+
+EXPORT const Tally* ca_xla_count(bool is_on) {
+  is_counting = is_on;
+  return &tally;
 }
 
 EXPORT void ca_xla_configure(std::int32_t threads, std::int32_t precision) {

@@ -3,6 +3,7 @@
 #include "kernel/blocks.hpp"
 #include "kernel/passes.hpp"
 #include "kernel/product.hpp"
+#include "score_program.hpp"
 
 namespace attention::ISA {
 namespace {
@@ -100,12 +101,16 @@ void run_blocks(const Call& call, const Gradients& gradients, const Scheduler& s
   for (auto& loop : loops)
     loop = pass_for<T>(call).make(call, gradients, expiry, blocks.most_panels());
   // Heads that share cells of the bias's gradient all stand in one line, like the blocks of one.
+  // So do all that share a score program's tables. Blocks of one size then follow each other, since
+  // each waits for the end of the last.
   const Tensor& bias = gradients.bias;
+  const bool learns_tables = call.score_program && call.score_program->learns();
   const bool one_line =
-      bias && (bias.shape[0] < call.q.shape[0] || bias.shape[1] < call.q.shape[1]);
+      learns_tables ||
+      (bias && (bias.shape[0] < call.q.shape[0] || bias.shape[1] < call.q.shape[1]));
   OrderedSums order(one_line ? 1 : heads, one_line ? blocks.size() : blocks_each);
   const auto task_at = [&](Index number) {
-    return find_task(number, heads, blocks_each, one_line ? 1 : threads);
+    return find_task(number, heads, blocks_each, learns_tables ? heads : one_line ? 1 : threads);
   };
   const auto place_of = [&](Task task) { return &blocks[task.head * blocks_each + task.block]; };
   scheduler.run(threads, blocks.size(), [&](Runner& runner, Index number) {

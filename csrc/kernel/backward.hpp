@@ -64,10 +64,10 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
       add_rows(grad_v_, value_stride_, keys, gradients_.v, 1);
       if (gradients_.bias) bias_by_row ? sum_bias_by_row(keys.tile) : add_to_bias(keys.tile);
     }
-    if (bias_by_row) {
+    if (bias_by_row || (call_.score_program && call_.score_program->learns())) {
       pass(kNoTile - 1);
       if (!take_turn(kNoTile - 1)) return;
-      add_rows_to_bias();
+      bias_by_row ? add_rows_to_bias() : weights_.interpreter->hand_in();
     }
     pass(kNoTile);
     for (int panel = 0; panel < block_.size(); ++panel) {
@@ -185,7 +185,7 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
     const Panel<T>& panel = block_[index];
     weights_.move_to(panel, keys);
     product_.score(weights_, index, prefetch_);
-    weights_.adjust(&cap_slopes_);
+    weights_.adjust(&saved_);
     weights_.normalise(stats_[index].row_max, stats_[index].inverse_sum);
     if (call_.weights_only) {
       pack_transposed<kPanel<T>>(PanelRows<T>(panel, gradients_.out).keys(keys),
@@ -199,6 +199,10 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
       through_softmax<false>(index, keys);
     }
     weights_.hide(weights_.cells, kHiddenWeight<T>);
+    if (weights_.interpreter) {
+      weights_.interpreter->run(call_.score_program->backward, panel, keys,
+                                {saved_.cells, grad_scores_.cells, weights_.cells});
+    }
     weights_.hide(grad_scores_.cells, kHiddenWeight<T>);
     if (gradients_.bias) weights_.hide(grad_bias_[index], 0);
   }
@@ -239,7 +243,7 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
         }
         grad = weight * (grad - delta);
         if (grad_bias) store(grad_bias + key * kPanel<T> + lane, grad);
-        store(grad_scores_.at(key, lane), capped ? grad * load(cap_slopes_.at(key, lane)) : grad);
+        store(grad_scores_.at(key, lane), capped ? grad * load(saved_.at(key, lane)) : grad);
       }
     }
   }
@@ -320,7 +324,7 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
   std::vector<RowStats> stats_;
   P product_;
   ScoreTile<T> weights_;
-  Tile<T> grad_scores_, cap_slopes_;
+  Tile<T> grad_scores_, saved_;  // see ScoreTile::adjust
   TilePrefetch prefetch_;
 };
 

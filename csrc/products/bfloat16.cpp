@@ -1,4 +1,5 @@
-// "high" on Arm: prefill in pairs of bfloat16, if q, K and V are that. Only the weights are rounded.
+// "high" on Arm: prefill in pairs of bfloat16, if q, K and V are that. Only the weights are
+// rounded.
 
 #include "kernel/prefill.hpp"
 #include "products/narrow/forward.hpp"

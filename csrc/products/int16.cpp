@@ -13,8 +13,8 @@ struct PairDot {
   static INLINE Vec<Packed> add(Vec<Packed> sum, const Packed* scalars, const Packed* vectors) {
     // With 16 registers, the products need the third vector's.
     constexpr bool kInMemory = Vector == 2 && kRegisters == 16;
-    return add_pair_products<Vnni, kInMemory>(
-        sum, splat(scalars[Row]), reinterpret_cast<const Vec<Pair>*>(vectors) + Vector);
+    return add_pair_products<Vnni, kInMemory>(sum, splat(scalars[Row]),
+                                              reinterpret_cast<const Vec<Pair>*>(vectors) + Vector);
   }
 };
 

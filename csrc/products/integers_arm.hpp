@@ -6,8 +6,8 @@
 
 namespace attention::ISA {
 
-constexpr int kMostKernelRows = 3;       // eight vectors of sums each
-constexpr int kLeastColumns = 32;        // 16 bytes of a row, in 4 bits
+constexpr int kMostKernelRows = 3;        // eight vectors of sums each
+constexpr int kLeastColumns = 32;         // 16 bytes of a row, in 4 bits
 constexpr float kMostFactor = 127 * 256;  // so that a negative low byte leaves room in the high one
 
 constexpr int column_at(int place, Type) { return place; }

@@ -63,7 +63,7 @@ class IntegerKernel {
         if constexpr (kBitsEach == 8) put_lanes_in_order(strip[row]);
         UNROLL for (int v = 0; v < 2; ++v) {
           finish_sum(strip[row][v], splat(all.units[row]),
-                 sums.first + row * sums.stride + first + v * apart, sums.adds);
+                     sums.first + row * sums.stride + first + v * apart, sums.adds);
         }
       }
     }
@@ -102,7 +102,8 @@ class IntegerKernel {
         }
         const Vec<float> scales = load_group_scales(group, keys.stride);
         UNROLL for (int row = 0; row < Rows; ++row) {
-          finish_sum(dots[row], scales * all.units[row], sums.first + row * sums.stride + key, column);
+          finish_sum(dots[row], scales * all.units[row], sums.first + row * sums.stride + key,
+                     column);
         }
       }
     }

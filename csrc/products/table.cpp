@@ -8,7 +8,8 @@ namespace attention::ISA {
 extern const Product<float> kIntegers, kInt8, kBFloat16, kInt16, kFloat32;
 extern const Product<double> kFloat64;
 
-constexpr const Product<float>* kSummingInFloat32[] = {&kIntegers, &kInt8, &kBFloat16, &kInt16, &kFloat32};
+constexpr const Product<float>* kSummingInFloat32[] = {&kIntegers, &kInt8, &kBFloat16, &kInt16,
+                                                       &kFloat32};
 constexpr const Product<double>* kSummingInFloat64[] = {&kFloat64};
 
 template <>

@@ -161,12 +161,22 @@ INLINE Vec<T> magnitude(Vec<T> value) {
 
 template <class V>
 INLINE V square_root(V x) {
+#if defined(ISA_AVX512)
+  if constexpr (sizeof x[0] == 4) return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(ISA_AVX2)
+  if constexpr (sizeof x[0] == 4) return _mm256_sqrt_ps(x);
+#endif
   UNROLL for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = std::sqrt(x[i]);
   return x;
 }
 
 template <class T>
 INLINE bool any(Bits<T> lanes) {
+#if defined(ISA_AVX512)
+  return _mm512_test_epi32_mask((__m512i)lanes, (__m512i)lanes);
+#elif defined(ISA_AVX2)
+  return !_mm256_testz_si256((__m256i)lanes, (__m256i)lanes);
+#endif
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     if (lanes[lane]) return true;
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "simd/math.hpp"
+#include "tiles/interpreter.hpp"
 #include "tiles/key_tile.hpp"
 
 namespace attention::ISA {
@@ -44,7 +45,9 @@ class ScoreTile : public Tile<T> {
  public:
   using Tile<T>::at;
 
-  explicit ScoreTile(const Call& call) : call_(call) {}
+  explicit ScoreTile(const Call& call) : call_(call) {
+    if (call.score_program) interpreter.emplace(*call.score_program);
+  }
 
   void move_to(const Panel<T>& panel, TileKeys keys) {
     panel_ = &panel;
@@ -63,7 +66,7 @@ class ScoreTile : public Tile<T> {
   // The cells outside them hold anything until `adjust` hides them.
   const VectorRanges& ranges() const { return ranges_; }
 
-  bool hides_any() const { return call_.bias || panel_->visible.is_partial(keys_); }
+  bool hides_any() const { return call_.bias || interpreter || panel_->visible.is_partial(keys_); }
 
   bool adjusts_any() const { return call_.softcap || call_.alibi || hides_any(); }
 
@@ -75,12 +78,14 @@ class ScoreTile : public Tile<T> {
     }
   }
 
-  // Softcap, ALiBi, bias and the mask. `cap_slopes`, if given, gets the softcap's derivative.
-  void adjust(Tile<T>* cap_slopes = nullptr) {
-    if (call_.softcap) apply_softcap(cap_slopes);
+  // Softcap, ALiBi, bias, the score program and the mask. `saved`, if given, gets what backward
+  // needs: the softcap's derivative, or the scores that the program took.
+  void adjust(Tile<T>* saved = nullptr) {
+    if (call_.softcap) apply_softcap(saved);
     if (call_.alibi && !call_.slopes_scale_bias) apply_alibi();
     if (call_.bias) add_bias();
-    hide(this->cells, -kInfinity<T>);
+    if (interpreter) run_program(saved);
+    hide_masked(this->cells, -kInfinity<T>);
   }
 
   // `hide` needs it, since a bias of -inf hides. `adjust` loads it.
@@ -89,9 +94,21 @@ class ScoreTile : public Tile<T> {
                                bias_.at(keys_.begin));
   }
 
-  // Sets those of `cells`, [key][lane], whose pair is hidden.
+  // Sets those of `cells`, [key][lane], whose pair is hidden. A score program hides with -inf, of
+  // which only a weight of 0 is left by now.
   NOINLINE void hide(T* cells, T value) {
-    if (!hides_any()) return;
+    hide_masked(cells, value);
+    for (int key = keys_.begin; interpreter && key < keys_.end; ++key) {
+      for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
+        T* const cell = cells + key * kPanel<T> + lane;
+        store(cell, load(at(key, lane)) == 0 ? splat(value) : load(cell));
+      }
+    }
+  }
+
+  // Likewise, by the mask and the bias alone.
+  NOINLINE void hide_masked(T* cells, T value) {
+    if (!call_.bias && !panel_->visible.is_partial(keys_)) return;
     const Panel<T>& panel = *panel_;
     const TileKeys keys = keys_;
     const auto hide_where = [&](TileKeys some, int lane, auto is_hidden) INLINE_LAMBDA {
@@ -179,7 +196,25 @@ class ScoreTile : public Tile<T> {
     }
   }
 
+  std::optional<Interpreter<T>> interpreter;  // if the call has a score program
+
  private:
+  NOINLINE void run_program(Tile<T>* saved) {
+    const ScoreProgram& program = *call_.score_program;
+    const int begin = keys_.begin, end = keys_.end;
+    if (saved) std::copy(at(begin), at(end), saved->at(begin));
+    T* const failures = bias_.cells;  // such a call has no bias
+    interpreter->run(program.forward, *panel_, keys_, {this->cells, failures, this->cells});
+    if (!program.may_fail) return;
+    hide_masked(failures, 0);
+    Bits<T> found = {};
+    for (int key = begin; key < end; ++key) {
+      for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>)
+        found |= (Bits<T>)load(bias_.at(key, lane));
+    }
+    if (any<T>(found)) program.has_failed = true;
+  }
+
   // Indices near `origin`, the only ones that a comparison can turn on, are exact in T.
   static INLINE Vec<T> counted_from(Index origin, const Index* indices) {
     T lanes[kLanes<T>];

@@ -28,6 +28,15 @@ NUMBER_OPTIONS = ("scale", "softcap", "dropout", "precision")
 ARRAY_OPTIONS = ("sinks", "alibi", "bias")
 
 
+class ScoreProgram(NamedTuple):
+    """A function that the CPU kernel applies to each score, as csrc/score_program.hpp has it."""
+
+    forward: Any  # NumPy int64 (instructions, 6)
+    backward: Any  # likewise, or None
+    tables: tuple[Any, ...]  # flat, and as wide as the sums
+    gradients: tuple[Any, ...]  # for each table, float64 zeros or None
+
+
 @traceable
 class Plan(NamedTuple):
     """A checked call. It serves any q, k and v of the same shapes and types."""
@@ -37,6 +46,7 @@ class Plan(NamedTuple):
     keys: int
     rank: int = 4  # of the caller's arrays; the back ends always see four axes
     weights_only: bool = False  # V is the identity, and is passed with width 0
+    score_program: ScoreProgram | None = None
 
     def bounds(self) -> Bounds:
         return lower(self.options.mask, self.queries, self.keys)

@@ -36,7 +36,7 @@ ON_HOST: dict[str, Any] = (
 
 FUSED_FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
 FUSED_BACKWARD = f"{FUSED_FORWARD}_backward"
-UNFUSED = "aten::_scaled_dot_product_attention_math"
+SDPA = "aten::scaled_dot_product_attention"
 FUSED_LAYER = "aten::_native_multi_head_attention"
 
 _REMEDY = "Upgrade causal-attention, or use an earlier PyTorch"
@@ -114,8 +114,11 @@ _FOR_ACTIVATE = (
     "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch._C:_current_graph_task_id",
     "torch.library:Library._destroy",
+    "torch:_fused_sdp_choice",
 )
-_saving_hooks, _backward_pass, unregister = _activation = tuple(map(_private, _FOR_ACTIVATE))
+_activation = tuple(map(_private, _FOR_ACTIVATE))
+_saving_hooks, _backward_pass, unregister, _choose_kernel = _activation
+_FLASH = int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
 
 
 def check_activation() -> None:
@@ -123,7 +126,7 @@ def check_activation() -> None:
     for name, found in zip(_FOR_ACTIVATE, _activation, strict=True):
         if found is None:
             raise _moved(name, "compat.activate()")
-    for name in (FUSED_FORWARD, FUSED_BACKWARD, UNFUSED, FUSED_LAYER):
+    for name in (FUSED_FORWARD, FUSED_BACKWARD, SDPA, FUSED_LAYER):
         if not hasattr(torch.ops.aten, name.removeprefix("aten::")):
             raise _moved(f"torch.ops.{name.replace('::', ':')}", "compat.activate()")
 
@@ -210,10 +213,15 @@ def may_be_recomputed() -> bool:
     return _saving_hooks(True) is not None or _backward_pass() != -1
 
 
+def is_fused(*arguments: Any, **keywords: Any) -> bool:
+    """Whether PyTorch would give this call of SDPA to its fused kernel."""
+    return bool(_choose_kernel(*arguments, **keywords) == _FLASH)
+
+
 def cpu_capabilities() -> Mapping[str, Any]:
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()
-    names = {"avx512_bf16": "avx512_bf16", "amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
+    names = {"amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
     return {x: getattr(torch.cpu, f"_is_{name}_supported", bool)() for x, name in names.items()}
 
 

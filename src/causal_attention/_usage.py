@@ -4,6 +4,8 @@ Each route into the kernel keeps running totals. A block reads them at its start
 """
 
 import contextlib
+import ctypes
+import functools
 import threading
 import time
 from collections import Counter
@@ -14,6 +16,9 @@ from ._library import kernel
 
 _MOST_SHAPES = 8  # in the table
 
+# Reasons of `activate()` that do not hold for the drop-in.
+UNSERVED_BY_ACTIVATE = ("nested tensors", "an unfused call in a checkpoint")
+
 
 class Totals(NamedTuple):
     served: Counter[str]  # by shape
@@ -23,6 +28,28 @@ class Totals(NamedTuple):
     @classmethod
     def empty(cls) -> "Totals":
         return cls(Counter(), Counter(), Counter())
+
+
+class _Line(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("hash", "is_served", "calls", "nanoseconds")),
+        ("text", ctypes.c_char * 96),
+    )
+
+
+class Tally(ctypes.Structure):
+    """A host's counts, laid out as in csrc/hosts/tally.hpp."""
+
+    _fields_ = (("lines", _Line * 256),)
+
+    def read(self) -> Totals:
+        totals = Totals.empty()
+        for line in self.lines:
+            if line.calls:
+                text = line.text.decode(errors="replace")
+                (totals.served if line.is_served else totals.passed_on)[text] += line.calls
+                totals.nanoseconds[text] += line.nanoseconds
+        return totals
 
 
 class Usage:
@@ -76,38 +103,55 @@ class Usage:
         return "\n".join(f"{a:<{left}}  {b:>{middle}}  {c}".rstrip() for a, b, c in cells)
 
 
-class _KernelCalls:
-    """Python's own calls. While a block is open, a timer stands in for the kernel's function."""
-
-    def __init__(self) -> None:
-        self._forward = kernel.forward
-        self._lock = threading.Lock()
-        self._blocks = 0
-        self._totals = Totals.empty()
-
-    def read(self) -> Totals:
-        with self._lock:
-            return Totals(*map(Counter, self._totals))
-
-    def count_blocks(self, change: int) -> None:
-        with self._lock:
-            self._blocks += change
-            kernel.forward = self._timed if self._blocks else self._forward
-
-    def _timed(self, plan: Any, bounds: Any, q: Any, source: Any, *rest: Any) -> None:
-        start = time.perf_counter_ns()
-        self._forward(plan, bounds, q, source, *rest)
-        spent = time.perf_counter_ns() - start
-        _, heads, queries, dim = q.shape
-        kind, dtype = "decode" if queries == 1 else "prefill", str(q.dtype).removeprefix("torch.")
-        shape = f"{kind}, {heads}/{source.k.shape[1]} heads of {dim}, {dtype}"
-        with self._lock:
-            self._totals.served[shape] += 1
-            self._totals.nanoseconds[shape] += spent
+_lock = threading.Lock()
+_blocks = 0  # that are open
+_totals = Totals.empty()  # of Python's own calls
 
 
-_kernel_calls = _KernelCalls()
-ROUTES: list[Callable[[], Totals]] = [_kernel_calls.read]  # a route joins when it is imported
+def is_counting() -> bool:
+    return _blocks > 0
+
+
+def pass_on(reason: str, calls: int = 1) -> None:
+    if _blocks:
+        with _lock:
+            _totals.passed_on[reason] += calls
+
+
+def note_served(is_backward: bool, q: Any, k: Any, nanoseconds: int = 0) -> None:
+    _, heads, queries, dim = q.shape
+    kind = "backward" if is_backward else "decode" if queries == 1 else "prefill"
+    shape = f"{kind}, {heads}/{k.shape[1]} heads of {dim}, {str(q.dtype).removeprefix('torch.')}"
+    with _lock:
+        _totals.served[shape] += 1
+        _totals.nanoseconds[shape] += nanoseconds
+
+
+def _timed(name: str, plan: Any, bounds: Any, q: Any, source: Any, *rest: Any) -> None:
+    start = time.perf_counter_ns()
+    _PASSES[name](plan, bounds, q, source, *rest)
+    note_served(name == "backward", q, source.k, time.perf_counter_ns() - start)
+
+
+def _read_own() -> Totals:
+    with _lock:
+        return Totals(*map(Counter, _totals))
+
+
+def _count_blocks(change: int) -> None:
+    """While a block is open, timers stand in for the kernel's functions."""
+    global _blocks
+    with _lock:
+        _blocks += change
+        for name, plain in _PASSES.items():
+            setattr(kernel, name, functools.partial(_timed, name) if _blocks else plain)
+        for listener in listeners:
+            listener()
+
+
+_PASSES = {"forward": kernel.forward, "backward": kernel.backward}
+ROUTES: list[Callable[[], Totals]] = [_read_own]  # a route joins when it is imported
+listeners: list[Callable[[], Any]] = []  # for hosts that cannot ask `is_counting`
 
 
 def _read_routes() -> Totals:
@@ -119,8 +163,8 @@ def _read_routes() -> Totals:
 def usage() -> Iterator[Usage]:
     """Counts the attention calls that any thread makes in a `with` block.
 
-    It sees the forward passes of `llama_cpp.Llama`, and those of the CPU kernel on NumPy arrays
-    and PyTorch tensors. It does not see a GPU's or JAX's.
+    A forward and a backward pass are a call each. A GPU's calls are counted but not timed. JAX
+    computes in the background, so the block waits for its arrays at its start and its end.
 
     Returns:
         An object whose `served` is the number of calls that ran on our kernel, and whose
@@ -129,9 +173,11 @@ def usage() -> Iterator[Usage]:
             these, by shape.
     """
     seen = Usage(_read_routes)
-    _kernel_calls.count_blocks(1)
+    _count_blocks(1)
     try:
         yield seen
     finally:
-        _kernel_calls.count_blocks(-1)
-        seen.close()
+        try:
+            seen.close()
+        finally:
+            _count_blocks(-1)

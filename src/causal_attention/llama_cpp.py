@@ -5,8 +5,8 @@ import functools
 import sys
 from typing import Any
 
-from ._llama_cpp import HOST, Tally, precision_number
-from ._usage import ROUTES
+from ._llama_cpp import HOST, precision_number
+from ._usage import ROUTES, Tally
 
 try:
     import llama_cpp

@@ -20,8 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from causal_attention import compat
-from causal_attention.compat._activation import NAME, fused, layer, unfused
+from causal_attention import compat, usage
+from causal_attention.compat._activation import NAME, layer, worth
 
 pytestmark = [needs("activate"), pytest.mark.filterwarnings("ignore:.*nested tensors")]
 SHAPE = (2, 3, 9, 8)
@@ -29,8 +29,8 @@ SHAPE = (2, 3, 9, 8)
 
 @pytest.fixture(autouse=True)
 def _serve_every_size(monkeypatch):
-    for module in (fused, layer, unfused):
-        monkeypatch.setattr(module, "is_worth_it", lambda elements, *_: elements > 0)
+    monkeypatch.setattr(worth, "_LEAST_WORK", 1)
+    monkeypatch.setattr(worth, "_THEIRS", ())
     yield
     compat.deactivate()
 
@@ -69,7 +69,17 @@ def test_results_and_strides_are_pytorchs(lengths, order, kv_heads, kind, scale)
     scores[:, :, 0] = -torch.inf  # a query that sees nothing
     mask = {"booleans": scores > 0, "floats": scores}.get(kind)
     options = {"is_causal": kind == "causal", "scale": scale, "enable_gqa": True}
-    results = assert_served(lambda: with_gradients(sdpa(*inputs, mask, **options), inputs), 2)
+    found, expected = assert_served(
+        lambda: with_gradients(sdpa(*inputs, mask, **options), inputs), 2
+    )
+    assert found[0].stride() == expected[0].stride() or kv_heads == 1
+
+    def below_sdpa():
+        """A compiled program comes this way, and counts on the gradients' strides too."""
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            return with_gradients(sdpa(*inputs, mask, **options), inputs)
+
+    results = assert_served(below_sdpa, 2)
     for ours, theirs in zip(*results, strict=True):
         assert ours.stride() == theirs.stride() or kv_heads == 1
 
@@ -141,7 +151,7 @@ def test_what_pytorch_does_not_fuse_has_two_derivatives(shapes):
         second = torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
         return out.view(-1), first, plain, second
 
-    assert_served(call, 1)
+    assert_served(call, 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
@@ -161,7 +171,7 @@ def test_dropout_drops_what_pytorch_does_with_gradients_on_or_off(shapes, kind, 
 
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert_served(call, 1)
+            assert_served(call, 1 + torch.is_grad_enabled())
 
 
 def test_dropout_is_served_with_both_derivatives():
@@ -172,26 +182,34 @@ def test_dropout_is_served_with_both_derivatives():
     inputs = leaves((1, 2, 3, 2), (1, 1, 4, 2), (1, 1, 4, 2))
     with compat.activate() as activation:
         fused = with_gradients(call(*inputs), inputs)
-        assert activation.served == 1
+        assert activation.served == 2
         by_steps = torch.autograd.grad(call(*inputs), inputs, fused[0].cos(), create_graph=True)
         assert_close(fused[1:], by_steps)
         with torch.enable_grad():
             assert torch.autograd.gradgradcheck(call, inputs)
 
 
-def test_a_direct_call_of_the_unfused_operator_still_gets_the_weights():
-    inputs = leaves(*[(3, 9, 8)] * 3)
+def test_usage_counts_each_call_once_with_its_reason(monkeypatch):
+    monkeypatch.setattr(worth, "_LEAST_WORK", 1000)
+    (q, k, v), tiny = leaves(), torch.ones(1, 1, 2, 2)
+    with compat.activate(), usage() as seen:
+        sdpa(q, k, v).sum().backward()
+        checkpoint(sdpa, q, k, v, use_reentrant=False)
+        checkpoint(sdpa, q[0], k[0], v[0], use_reentrant=False)
+        sdpa(tiny, tiny, tiny), sdpa(tiny[0], tiny[0], tiny[0])
+    assert seen.served == 3
+    assert seen.passed_on == {"an unfused call in a checkpoint": 1, "too small to gain": 2}
 
-    def call():
-        out, weights = torch._scaled_dot_product_attention_math(*inputs, is_causal=True)
-        return out, weights.shape, with_gradients(weights * 2, inputs[:2])
 
-    assert_served(call, 1)
+def test_a_boolean_mask_never_becomes_floats():
+    with compat.activate(), kernel_calls() as plans:
+        sdpa(*leaves(), torch.ones(9, 9).tril().bool())
+    assert [x.options.bias for x in plans] == [None]
 
 
 def test_what_we_cannot_serve_runs_in_pytorch():
     q, k, v, bias, wide = leaves(SHAPE, SHAPE, SHAPE, (9, 9), (1, 1, 4, 1025))
-    assert_served(lambda: with_gradients(sdpa(q, k, v, bias), (q, bias)), 0)
+    assert_served(lambda: with_gradients(sdpa(q, k, v, bias), (q, bias)), 2)
     assert_served(lambda: with_gradients(sdpa(wide, wide, wide), wide), 0)
     assert_served(lambda: sdpa(q[:0], k[:0], v[:0]), 0)
     assert_served(lambda: torch.func.jvp(lambda x: sdpa(x, k[0], v[0]), (q[0],), (k[0],)), 0)
@@ -261,7 +279,7 @@ def test_transformer_modules(masks, training, batch_first):
 @pytest.mark.parametrize("is_worth_it", [False, True])
 @pytest.mark.parametrize("name", ["src_mask", "src_key_padding_mask"])
 def test_a_layers_float_mask_is_added_with_gradients_on_or_off(name, is_worth_it, monkeypatch):
-    monkeypatch.setattr(layer, "is_worth_it", lambda *_: is_worth_it)
+    monkeypatch.setattr(layer, "_LAYER_COST", 1 if is_worth_it else 2**40)
     torch.manual_seed(0)
     block = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
     x, mask = torch.randn(3, 9, 16), torch.randn(9 if name == "src_mask" else 3, 9)
@@ -305,7 +323,7 @@ def test_an_export_is_the_same_program():
 
 def test_blocks_nest_and_everything_is_restored():
     def tables():
-        names = "_scaled_dot_product_attention_math", "_scaled_dot_product_flash_attention_for_cpu"
+        names = "scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"
         return [torch._C._dispatch_dump_table(f"aten::{name}") for name in names]
 
     before, inputs = tables(), leaves()
@@ -323,8 +341,10 @@ def test_blocks_nest_and_everything_is_restored():
 
 
 def test_a_kernel_outlives_deactivation_for_threads_that_are_entering_it():
+    earlier = [x for x in gc.get_objects() if is_one_of_our_kernels(x)]
     with compat.activate():
-        alive = [weakref.ref(x) for x in gc.get_objects() if is_one_of_our_kernels(x)]
+        kernels = (x for x in gc.get_objects() if is_one_of_our_kernels(x))
+        alive = [weakref.ref(x) for x in kernels if x not in earlier]
     gc.collect()
     assert alive
     assert all(reference() for reference in alive)

@@ -38,10 +38,15 @@ def test_flax():
 
 
 def test_pipeline():
-    ours, eager = lines_of("checkpoint_pipeline")
-    assert ours == eager
+    theirs, ours = lines_of("checkpoint_pipeline")
+    assert ours == theirs
 
 
 def test_trainer():
     before, after = numbers(lines_of("checkpoint_trainer")[-1])
     assert after < before - 0.3
+
+
+def test_chat_on_a_document():
+    _, *answers = lines_of("chat_on_a_document")
+    assert len({line.partition("?")[2] for line in answers}) == 3

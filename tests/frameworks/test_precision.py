@@ -1,20 +1,15 @@
 """The precision setting, through every way in."""
 
-import platform
-
 import jax
 import numpy as np
 import pytest
 import torch
-from support import instruction_set
+from support import narrow_products
 from torch.nn.functional import scaled_dot_product_attention
 
 import causal_attention as ca
 from causal_attention import compat
-from causal_attention._library import INSTRUCTION_SETS
 from causal_attention.transformers._layer import attention_forward
-
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm stays exact")
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +19,7 @@ def _fresh_compiler():
 
 @pytest.fixture(autouse=True)
 def _build_that_rounds():
-    with instruction_set(INSTRUCTION_SETS[0]):  # AVX-512 may stay exact
+    with narrow_products():
         yield
 
 
@@ -37,6 +32,7 @@ def through_jax(function):
     return lambda *x: torch.tensor(np.asarray(function(*(jax.numpy.asarray(y) for y in x))))
 
 
+NAMES = ("highest", "high", "medium")
 WAYS = {
     "attention": lambda: ca.attention,
     "compiled": lambda: torch.compile(ca.attention, fullgraph=True, backend="aot_eager"),
@@ -56,12 +52,48 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_call_follows_the_setting_of_its_time(way):
     function = WAYS[way]()
-    expected = {name: ca.attention(*inputs(), precision=name) for name in ("highest", "high")}
-    assert not torch.equal(*expected.values())
-    for name in ("highest", "high", "highest"):
+    expected = {name: ca.attention(*inputs(), precision=name) for name in NAMES}
+    assert len({x.numpy().tobytes() for x in expected.values()}) == len(NAMES)
+    for name in (*NAMES, "highest"):
         ca.set_precision(name)
         assert ca.get_precision() == name
         assert torch.equal(function(*inputs()), expected[name])
+
+
+@pytest.mark.parametrize("way", [x for x in WAYS if x != "jitted"])
+def test_half_types_get_high_by_default(way):
+    halves = inputs().half()
+    assert torch.equal(WAYS[way]()(*halves), ca.attention(*halves, precision="high"))
+    assert not torch.equal(ca.attention(*halves), ca.attention(*halves, precision="highest"))
+
+
+@pytest.mark.parametrize("way", ["attention", "compiled"])
+def test_medium_is_high_for_gradients(way):
+    def results(name):
+        ca.set_precision(name)
+        leaf = inputs().requires_grad_()
+        out = WAYS[way]()(*leaf)
+        return out, *torch.autograd.grad(out.square().sum(), leaf)
+
+    assert all(map(torch.equal, results("medium"), results("high")))
+
+
+def test_medium_is_high_for_jaxs_gradients():
+    def gradient(name):
+        return jax.grad(lambda x: (ca.attention(*x, precision=name) ** 2).sum())(given)
+
+    given = jax.numpy.asarray(inputs())
+    np.testing.assert_array_equal(gradient("medium"), gradient("high"))
+
+
+def test_a_program_traced_without_gradients_still_has_them():
+    class Attends(torch.nn.Module):
+        def forward(self, x):
+            return ca.attention(*x)
+
+    program, leaf = torch.export.export(Attends(), (inputs(),)).module(), inputs().requires_grad_()
+    found, expected = (torch.autograd.grad(f(leaf).sum(), leaf) for f in (program, Attends()))
+    assert torch.equal(*found, *expected)
 
 
 def test_a_named_precision_holds_in_a_graph():
@@ -91,9 +123,9 @@ def test_results_and_gradients_err_less_than_pytorchs_float16():
         assert (found - exact).norm() < (half - exact).norm()
 
 
-@pytest.mark.parametrize("name", ["medium", "HIGH", 16])
+@pytest.mark.parametrize("name", ["low", "HIGH", 16])
 def test_another_name_is_refused(name):
     for call in (ca.set_precision, lambda name: ca.attention(*inputs(), precision=name)):
-        with pytest.raises(ValueError, match="expected 'auto', 'highest' or 'high'"):
+        with pytest.raises(ValueError, match="expected 'auto', 'highest', 'high' or 'medium'"):
             call(name)
     assert ca.get_precision() == "auto"

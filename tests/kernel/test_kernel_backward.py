@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from support import (
     assert_same_bits,
     examples,
     kernel_gradients,
+    narrow_products,
     random_bounds,
     random_inputs,
     seeds,
@@ -60,6 +62,59 @@ def test_gradients_match_the_textbook(
     )
     for triple in zip(ours, exact, textbook, strict=True):
         assert_as_accurate(*triple, dtype, factor=3)
+
+
+def scaled_channel(index, factor):
+    def change(arrays):
+        arrays[index][..., 3] *= factor
+
+    return change
+
+
+def large_v_meets_no_gradient(arrays):
+    arrays[2][..., 3] *= 300
+    arrays[3][..., 3] = 0
+
+
+def offset_keys_and_uneven_rows(arrays):
+    arrays[1] += 5
+    arrays[3] *= np.geomspace(1e-3, 10, 300)[::-1, None]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(scaled_channel(*x) for x in [(0, 1), (0, 10), (1, 10), (2, 100), (3, 100)]),
+        large_v_meets_no_gradient,
+        offset_keys_and_uneven_rows,
+    ],
+)
+def test_16_bit_gradients_keep_the_rule_on_any_threads(change, dtype):
+    arrays = random_inputs(0, 300, 420, 40, 64, group=2)
+    arrays.append(random_inputs(1, 300, 1, 64, group=2)[0])
+    change(arrays)
+    arrays, zeros = [x.astype(dtype) for x in arrays], np.zeros((1, 2, 300), np.float32)
+    with narrow_products():
+        ours, again = (kernel_gradients(*arrays, threads=n) for n in (1, 3))
+    wide = kernel_gradients(*arrays, precision="highest")
+    exact, textbook = (
+        textbook_gradients(*arrays, zeros, np.ones(1), t, None) for t in (np.float64, dtype)
+    )
+    for found, same, other, *references in zip(ours, again, wide, exact, textbook, strict=True):
+        assert_as_accurate(found, *references, dtype, factor=3)
+        assert_same_bits(found, same)
+        assert (found != other).any()
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_a_later_nan_changes_no_bit_of_a_16_bit_gradient(spoilt):
+    arrays = random_inputs(0, 400, 400, 32, dtype=np.float16)
+    grad_out = arrays[0][:, :, ::-1].copy()
+    with narrow_products():
+        clean = kernel_gradients(*arrays, grad_out)[0]
+        arrays[spoilt][:, :, 300] = np.nan
+        assert_same_bits(kernel_gradients(*arrays, grad_out)[0][:, :, :300], clean[:, :, :300])
 
 
 @pytest.mark.parametrize("padding", [np.s_[:70], np.s_[100:], np.s_[3::7]])

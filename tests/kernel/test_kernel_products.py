@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 from c_library import INVALID, call_for, forward, grouped, library
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, examples, random_inputs, seeds
+from support import assert_same_bits, examples, narrow_products, random_inputs, seeds
 
 from causal_attention import KVCache, attention, bidirectional, causal
 from causal_attention._backends.reference import attention_steps
@@ -26,9 +27,11 @@ CASES = {
     "float64": Case(np.float64, "highest", (1, 7, 50), 2e-15),
     "float32": Case(np.float32, "highest", (1, 7, 50), 1e-6),
     "int16": Case(np.float32, "high", (192, 203), 4e-4),
+    "int8": Case(np.float32, "medium", (192, 203), 2e-2),
+    "bfloat16": Case(ml_dtypes.bfloat16, "auto", (192, 203), 3e-3),
     "integers": Case(np.float32, "auto", (1, 2, 5, 7, 10), 1e-4, "int8"),
 }
-MAY_DECLINE = {"neon": ("int16", "integers"), "avx512": ("int16",)}
+NEEDS_ARMS_EXTENSION = ("bfloat16", "integers")
 
 
 @pytest.mark.parametrize("keys", [1, 77, 128])
@@ -40,10 +43,13 @@ def test_one_tile(name, keys, dim, build):
         q, k, v = random_inputs(0, queries, keys, dim, 64, dtype=dtype)
         cache = KVCache(dtype=stored)
         attend = cache.attend if stored else attention
-        found = attend(q, k, v, mask=bidirectional(), precision=precision)
-        if name in MAY_DECLINE.get(build, ()) and kernel.products_run() != [name]:
-            pytest.skip("floats are as fast on this CPU")
-        assert kernel.products_run() == [name]
+        with narrow_products():
+            found = attend(q, k, v, mask=bidirectional(), precision=precision).astype(float)
+        if name in (NEEDS_ARMS_EXTENSION if build == "neon" else ["bfloat16"]):
+            if kernel.products_run() != [name]:
+                pytest.skip("this CPU lacks the instruction")
+        elif keys == 128 or not name.startswith("int") or stored:  # those take only whole tiles
+            assert kernel.products_run() == [name]
         k, v = cache.read() if stored else (k, v)
         exact = attention_steps(q, k, v, visible=np.ones((queries, keys), bool)).output
         assert np.linalg.norm(found - exact) <= allowed * np.linalg.norm(exact)

@@ -33,10 +33,23 @@ def test_it_counts_tensors():
     torch = pytest.importorskip("torch")
     q = torch.ones(1, 2, 3, 4, requires_grad=True)
     with usage() as seen:
-        attention(q, q, q)
+        attention(q, q, q).sum().backward()
         with torch.no_grad():
             attention(q, q, q)
     assert re.search(r"^  prefill, 2/2 heads of 4, float32 +2 ", str(seen), re.MULTILINE)
+    assert re.search(r"^  backward, 2/2 heads of 4, float32 +1 ", str(seen), re.MULTILINE)
+
+
+def test_it_counts_each_run_of_a_jitted_function():
+    jax = pytest.importorskip("jax")
+    x, jitted = jax.numpy.ones((1, 2, 600, 16)), jax.jit(attention)
+    before = jitted(x, x, x)
+    with usage() as seen:
+        unawaited = [jitted(x, x, x) for _ in range(3)]
+        attention(x, x, x)
+    assert seen.served == 4 and seen.kernel_seconds > 0
+    assert "prefill, 2/2 heads of 16, float32" in str(seen)
+    np.testing.assert_array_equal(before, unawaited[0])
 
 
 def test_nothing_of_it_is_left_after_a_block_that_fails():

@@ -138,7 +138,8 @@ def test_a_release_with_other_tensors_is_refused():
     [
         (["--run"], "--run needs a PROGRAM"),
         (["--run", "llama-nothing"], "cannot find the program llama-nothing"),
-        (["--run", "train.py"], "a Python script such as train.py"),
+        (["--run", "train.py"], "cannot read train.py"),
+        (["--run", "python", "train.py"], "expected the script itself"),
         (["--explain", "--run", "llama-cli"], "expected only --precision NAME"),
         (["--precision=low", "--run", "llama-cli"], "--precision is 'low'"),
     ],

@@ -168,7 +168,7 @@ void offer(Node& node, int precision) {
 
 using namespace attention;
 
-const char* causal_attention_bind(ggml::Find find, llama_cpp::Tally* tally) {
+const char* causal_attention_bind(ggml::Find find, Tally* tally) {
   static std::string message;
   llama_cpp::tally = tally;
   if (!ca_instruction_set()) return ca_message();

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "hosts/llama_cpp/ggml.hpp"
-#include "hosts/llama_cpp/tally.hpp"
+#include "hosts/tally.hpp"
 
 #ifdef _WIN32
 #define HOST_API extern "C" __declspec(dllexport)
@@ -15,8 +15,7 @@
 #endif
 
 // Comes first. Returns null, or why we cannot run.
-HOST_API const char* causal_attention_bind(attention::ggml::Find find,
-                                           attention::llama_cpp::Tally* tally);
+HOST_API const char* causal_attention_bind(attention::ggml::Find find, attention::Tally* tally);
 
 // A `cb_eval`, whose user data is a ca_precision. It answers that it needs no node's result.
 HOST_API bool causal_attention_offer(attention::ggml::Node* node, bool, void* precision);

@@ -2,10 +2,11 @@
 // GIL.
 
 #include <chrono>
+#include <optional>
 
 #include "api/private.hpp"
 #include "hosts/openmp.hpp"
-#include "hosts/python/arrays.hpp"  // Python.h must come first
+#include "hosts/python/programs.hpp"  // Python.h must come first
 
 namespace attention {
 namespace {
@@ -29,6 +30,7 @@ Py_ssize_t index_of(Object tuple, const char* field) {
 struct PythonCall : ca_call {
   Arrays arrays;
   Extras extras;
+  std::optional<PythonScoreProgram> program;
 
   PythonCall(Object queries, Object source, Object share) : ca_call{}, arrays(share) {
     size = sizeof(ca_call), reserved = &extras;
@@ -55,6 +57,10 @@ struct PythonCall : ca_call {
     extras.dropout = as<double>(FIELD(options, dropout));
     if (extras.dropout) extras.seed = as<std::uint64_t>(FIELD(options, seed));
     extras.weights_only = as<bool>(FIELD(plan, weights_only));
+    if (const Object given = FIELD(plan, score_program); given != Py_None) {
+      const Type sums = q.type == CA_FLOAT64 ? Type::float64 : Type::float32;
+      extras.score_program = &program.emplace(given, sums);
+    }
     read_bounds(bounds);
   }
 
@@ -169,6 +175,8 @@ void forward(Object plan, Object bounds, Object q, Object source, Object results
   call.precision = precision;
   raise_unless_ok(
       without_gil(threads, openmp, [&](auto* lent) { return ca_forward(&call, lent); }));
+  if (call.program && call.program->has_failed)
+    python::refuse(PyExc_IndexError, "the score program has failed on a visible pair");
 }
 
 void backward(Object plan, Object bounds, Object q, Object source, Object saved, Object incoming,
@@ -228,7 +236,7 @@ Owned lower_mask(Object dense, int threads, Object openmp, Object share) {
                            copy(mask.tiles).get(), copy(mask.bits).get(), mask.is_exact));
 }
 
-Owned names(const char* (*name_at)(int), unsigned chosen = ~0u) {
+Owned names(const char* (*name_at)(int), std::uint64_t chosen = ~0ull) {
   Owned list = own(PyList_New(0));
   for (int place = 0; const char* name = name_at(place); ++place) {
     if (chosen >> place & 1) python::append(list, own(PyUnicode_FromString(name)));
@@ -247,6 +255,9 @@ void use_instruction_set(std::string name) {
 }
 Owned products() { return names(library().product); }
 Owned products_run() { return names(library().product, library().products_run()); }
+Owned score_operations() {
+  return names([](int place) { return kOperationNames[place]; });
+}
 void narrow_anyway(bool is_on) { library().narrow_anyway(is_on); }
 
 }  // namespace
@@ -255,4 +266,5 @@ void narrow_anyway(bool is_on) { library().narrow_anyway(is_on); }
 #define METHOD(name) python::method<attention::name>(#name)
 PYTHON_MODULE(_kernel, METHOD(forward), METHOD(backward), METHOD(transfer), METHOD(lower_mask),
               METHOD(instruction_set), METHOD(instruction_sets), METHOD(use_instruction_set),
-              METHOD(products), METHOD(products_run), METHOD(narrow_anyway))
+              METHOD(products), METHOD(products_run), METHOD(narrow_anyway),
+              METHOD(score_operations))

@@ -58,7 +58,8 @@ class NarrowGradientProduct : public NarrowProduct<F, FloatGradientProduct<float
   }
 
   void add_to_grad_v(ScoreTile<float>& weights, int index, float* sums, TilePrefetch& prefetch) {
-    if (!add_by_key(weights, weights, grad_out_[index], exact_.grad_out_rows(index), sums, prefetch))
+    if (!add_by_key(weights, weights, grad_out_[index], exact_.grad_out_rows(index), sums,
+                    prefetch))
       exact_.add_to_grad_v(weights, index, sums, prefetch);
   }
 

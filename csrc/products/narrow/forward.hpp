@@ -27,8 +27,8 @@ class NarrowProduct {
   // and the threads.
   static bool serves(const Call& call, const BlockPlace& place) {
     constexpr Index kLeastRows = 192, kLeastDims = 64;
-    return F::serves(call) && !call.weights_only && call.source.keys >= kKeyTile &&
-           call.dim() + call.value_dim() >= kLeastDims &&
+    return F::serves(call) && !call.weights_only && !call.score_program &&
+           call.source.keys >= kKeyTile && call.dim() + call.value_dim() >= kLeastDims &&
            call.queries(place.sequence) * call.group() >= kLeastRows;
   }
 
@@ -53,7 +53,8 @@ class NarrowProduct {
     const auto exact = [&] { exact_.score(scores, index, prefetch); };
     whole_ = lanes_that_see_all(scores);
     const float most = F::most_score_error(call_);
-    const LaneSet served = among(whole_, [&](int lane) { return scores_.error(index, lane) <= most; });
+    const LaneSet served =
+        among(whole_, [&](int lane) { return scores_.error(index, lane) <= most; });
     if (!served) return exact();
     float* const cells = served == all_lanes(scores) ? scores.cells : spare_.get();
     scores_.multiply(index, span_of(served), cells, prefetch);

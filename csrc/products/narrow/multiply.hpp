@@ -27,9 +27,8 @@ struct NarrowResult {
 
 template <int Count, class Action>
 INLINE void for_each_constant(Action action) {
-  [&]<int... I>(std::integer_sequence<int, I...>) INLINE_LAMBDA {
-    (action(Fixed<I>()), ...);
-  }(std::make_integer_sequence<int, Count>());
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      INLINE_LAMBDA { (action(Fixed<I>()), ...); }(std::make_integer_sequence<int, Count>());
 }
 
 template <class Dot, int Vectors, class F, Side Right, bool IsSum>
@@ -47,7 +46,8 @@ NOINLINE void narrow_tiles(const Rounded<F, Side::left>& left, int rows,
   for (int row = 0; row < rows; row += kNarrowRows) {
     const Packed *scalars = left.at(row), *vectors = right.at(lane);
     float* const target = result.data + row * result.stride + lane;
-    if (IsSum) Result<float, Into::add>{target, result.stride}.template warm<kNarrowRows, Vectors>();
+    if (IsSum)
+      Result<float, Into::add>{target, result.stride}.template warm<kNarrowRows, Vectors>();
     Vec<Packed> sums[kNarrowRows][Vectors];
     UNROLL for (int i = 0; i < kNarrowRows * Vectors; ++i) sums[i / Vectors][i % Vectors] =
         Vec<Packed>{};

@@ -82,7 +82,7 @@ class Rounded {
 
   // Likewise, with a given unit.
   template <class Read>
-  INLINE void put(int lane, Read read, Vec<float> unit, Vec<float> total = {}) {
+  INLINE void put(int lane, Read read, Vec<float> unit, Vec<float> total = Vec<float>{}) {
     const Vec<float> factor = 1 / unit, rounder = splat(0x1.8p23f);  // leaves an integer's bits
     Words<float> sum = {};
     Packed* target = at(lane);
@@ -229,6 +229,9 @@ class BalancedRows : public Rounded<F, Which> {
   // leave the rest of it too few bits.
   bool measure_rows(const FloatRows rows, float* factors) {
     constexpr float kSmall = 1.0f / 64;  // of the largest; a Gaussian row has 3% below it
+    // Gaussian rows have about 5. The error of a far larger one would swamp a channel in which it
+    // happens to be small. Gradients, on the right, are judged as a whole and not by channel.
+    constexpr float kMostSize = Which == Side::left ? 128 : 1e12f;
     const float* const inverse = inverse_typical_;
     bool is_fit = true;
     for (int row = 0; row < rows_; ++row) {
@@ -242,7 +245,7 @@ class BalancedRows : public Rounded<F, Which> {
       for (int column = 0; column < columns_; column += kWidth)
         small -= (0 < size_at(column)) & (size_at(column) < peak * kSmall);
       sizes_[row] = peak[0], factors[row] = peak[0] ? 1 / peak[0] : 0;
-      is_fit &= (peak[0] == 0 || (1e-12f < peak[0] && peak[0] < 1e12f)) &&
+      is_fit &= (peak[0] == 0 || (1e-12f < peak[0] && peak[0] < kMostSize)) &&
                 3 * across_lanes(small, std::plus<>())[0] <= columns_;
     }
     return is_fit;

@@ -132,8 +132,8 @@ class TileSums {
         return F::kIsFloat ? weight : weight * sizes[key];
       });
       if (F::kIsFloat) continue;
-      fine |= lanes_where((load(weights_.units() + lane) < kInfinity<float>)&(
-                              magnitude<float>(weights_.lost(lane)) <= kMostLost),
+      fine |= lanes_where((load(weights_.units() + lane) <
+                           kInfinity<float>)&(magnitude<float>(weights_.lost(lane)) <= kMostLost),
                           lane);
     }
     return F::kIsFloat ? lanes : lanes & fine;

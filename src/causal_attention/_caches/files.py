@@ -24,12 +24,14 @@ VERSION = 2
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _LONGEST_HEADER = 100_000_000  # bytes, as in safetensors
+_TOKENS = "tokens"
 _TEXTS = ("layers", "model")
 
 
 class Saved(NamedTuple):
     histories: Sequence[History | None]  # None stands for a layer that holds nothing
     model: dict[str, Any] | None = None
+    tokens: np.ndarray | None = None  # int64 (batch, length)
 
 
 class _Arrays:
@@ -67,6 +69,8 @@ def save_histories(path: FilePath, kind: str, saved: Saved) -> None:
         for prefix, history in filled.items()
         for name, x in history.extent().shapes().items()
     }
+    if saved.tokens is not None:
+        shapes[_TOKENS] = saved.tokens.dtype, saved.tokens.shape
     entries, end = {}, 0
     # Wide types come first, so that each array is aligned.
     for name, (dtype, shape) in sorted(shapes.items(), key=lambda x: -x[1][0].itemsize):
@@ -84,6 +88,8 @@ def save_histories(path: FilePath, kind: str, saved: Saved) -> None:
         for prefix, history in filled.items():
             for name, piece in history.extent().read(history.store):
                 arrays.write(prefix + name, piece)
+        if saved.tokens is not None:
+            arrays.write(_TOKENS, saved.tokens)
         file.seek(0)
         file.write(header(arrays.sums))
 
@@ -132,8 +138,15 @@ def _read(file: BinaryIO, kind: str) -> Saved:
         histories.append(history)
     if is_first:
         return Saved(histories)
+    tokens = None
+    if entry := entries.get(_TOKENS):
+        batch, length = shape = tuple(entry["shape"])
+        fits = entry == _entry(np.dtype(np.int64), shape, entry["data_offsets"][0])
+        _require(fits, "its tokens do not fit their header")
+        tokens = np.empty((batch, length), np.int64)
+        arrays.read("", _TOKENS, tokens)
     _check_sums(metadata, arrays.sums)
-    return Saved(histories, json.loads(metadata["model"]))
+    return Saved(histories, json.loads(metadata["model"]), tokens)
 
 
 def _read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, Any]]:

@@ -30,7 +30,8 @@ To test your own program, function or module, as you wrote it:
   $ causal-attention --test lesson.ipynb:attention
   $ causal-attention --test 'gpt.py:Head(16)'
 
-To run one of llama.cpp's programs on our kernel, with its own arguments:
+To run a Python script, or one of llama.cpp's programs, on our kernel:
+  $ causal-attention [--precision NAME] --run train.py --epochs 3
   $ causal-attention [--precision NAME] --run llama-server -m model.gguf
 
 exit status: 0 success, 1 not right by --check or --test, 2 bad input or options"""

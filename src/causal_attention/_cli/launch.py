@@ -1,4 +1,4 @@
-"""`--run`: starts one of llama.cpp's programs with our host preloaded, and reports on it."""
+"""`--run`: starts one of llama.cpp's programs with our host preloaded, or finds a script."""
 
 import contextlib
 import ctypes
@@ -11,20 +11,24 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._llama_cpp import HOST, Tally, precision_number
-from .._usage import Usage
-from .messages import CommandError, discard_unwritten, report
+from .._llama_cpp import HOST, precision_number
+from .._precision import set_precision
+from .._usage import Tally, Usage
+from .messages import CommandError, print_aside, report
+from .script import Script
 
 _PR_SET_PDEATHSIG = 1
 
 
-def launch(argv: Sequence[str]) -> int:
-    """Returns the program's exit status, as a shell gives it."""
+def launch(argv: Sequence[str]) -> int | Script:
+    """Returns the program's exit status, as a shell gives it, or a script that is still to run."""
     split = argv.index("--run")
-    level = _precision(argv[:split])
+    _set_precision(argv[:split])
     if not argv[split + 1 :]:
-        raise CommandError("--run needs a PROGRAM, such as llama-server (see --help)")
+        raise CommandError("--run needs a PROGRAM, such as train.py or llama-server (see --help)")
     name, *arguments = argv[split + 1 :]
+    if name.lower().endswith(".py"):
+        return Script(name, arguments)
     program = _find(name)
     # Older releases of llama-bench, unlike the other programs, leave flash attention off.
     if Path(name).name == "llama-bench" and not {"-fa", "--flash-attn"} & set(arguments):
@@ -36,34 +40,30 @@ def launch(argv: Sequence[str]) -> int:
         seen = Usage(lambda: Tally.from_buffer_copy(path.read_bytes()).read())
         settings = {
             "CAUSAL_ATTENTION_RUN_TALLY": counts.name,
-            "CAUSAL_ATTENTION_RUN_PRECISION": str(level),
+            "CAUSAL_ATTENTION_RUN_PRECISION": str(precision_number(None)),
         }
         status = _run_to_end(program, [name, *arguments], os.environ | _preloading() | settings)
         seen.close()
 
-    if sys.stderr is not None:
-        try:
-            print(f"\n{seen}", file=sys.stderr, flush=True)
-        except OSError:
-            discard_unwritten(sys.stderr)
+    print_aside(f"\n{seen}")
     if seen.passed_on and not seen.served:
         report("warning", "none of the program's attention ran on our kernel")
     return status
 
 
-def _precision(options: Sequence[str]) -> int:
+def _set_precision(options: Sequence[str]) -> None:
     words = [word for option in options for word in option.split("=", 1)]
     if words and (len(words) != 2 or words[0] != "--precision"):
         raise CommandError(f"--run comes after {' '.join(options)}; expected only --precision NAME")
     try:
-        return precision_number(words[1] if words else None)
+        set_precision(words[1] if words else "auto")
     except ValueError as error:
-        raise CommandError(f"--{error}") from None
+        raise CommandError(str(error).replace("name", "--precision", 1)) from None
 
 
 def _find(name: str) -> str:
-    if name.endswith(".py"):
-        raise CommandError(f"--run cannot run a Python script such as {name} yet")
+    if Path(name).name.startswith("python"):
+        raise CommandError(f"--run is given {name}; expected the script itself: --run script.py")
     if sys.platform != "linux":
         raise CommandError("--run needs Linux; elsewhere, use causal_attention.llama_cpp.Llama")
     program = shutil.which(name)

@@ -14,10 +14,16 @@ class CommandError(Exception):
 
 
 def report(kind: str, message: str) -> None:
+    print_aside(f"{PROGRAM}: {kind}: {printable(message)}")
+
+
+def print_aside(text: str) -> None:
     """A message that cannot be written is lost, and changes neither the result nor the status."""
     if sys.stderr is not None:
         try:
-            print(f"{PROGRAM}: {kind}: {printable(message)}", file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)
+        except ValueError:  # a script has closed it
+            pass
         except OSError:
             discard_unwritten(sys.stderr)
 

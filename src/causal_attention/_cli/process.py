@@ -12,13 +12,26 @@ from collections.abc import Iterator, Sequence
 
 from .messages import CommandError, discard_unwritten, report
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .script import Script
+
 _BAD_INPUT = 2
 _CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 _IS_WINDOWS = sys.platform == "win32"
 
 
 def run_to_status(argv: Sequence[str] | None) -> int:
+    found = _answered(sys.argv[1:] if argv is None else argv)
+    return found if isinstance(found, int) else found.run()  # a script's failures are its own
+
+
+def _answered(argv: Sequence[str]) -> "int | Script":
     try:
+        if "--run" in argv:  # before NumPy starts threads, which would take the program's signals
+            with _loading():
+                from .launch import launch
+            return launch(argv)
         if sys.stdout is None:
             raise CommandError("standard output is closed")
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -26,7 +39,7 @@ def run_to_status(argv: Sequence[str] | None) -> int:
             encoding = "utf-8" if _IS_WINDOWS and "PYTHONIOENCODING" not in os.environ else None
             sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
         try:
-            return _run(sys.argv[1:] if argv is None else argv)
+            return _run(argv)
         finally:
             sys.stdout.flush()
     except CommandError as error:
@@ -42,10 +55,6 @@ def run_to_status(argv: Sequence[str] | None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    if "--run" in argv:  # before NumPy starts threads, which would take the program's signals
-        with _loading():
-            from .launch import launch
-        return launch(argv)
     with _loading():
         from .arguments import parse_arguments
         from .command import run

@@ -4,6 +4,7 @@ tensors.py      PyTorch's dense masks, as a `Mask`
 in_graph.py     a `Mask` as a dense tensor, by operators that a graph can hold
 derived.py      masks made from other masks
 operands.py     a `Mask` on its way across a tracer
+blocks.py       FlexAttention's `BlockMask`, as a `Mask`
 mask.py         `Mask` and its makers
 rules.py        a function of indices, evaluated piece by piece
 pairwise.py     the check that such a function did not mix pairs
@@ -15,6 +16,7 @@ namespace.py    the arrays that the lowering runs on
 drawing.py      its picture in a notebook
 """
 
+from .blocks import BlockTables, from_blocks, is_block_mask, read_block_mask
 from .bounds import Bounds, as_arrays, visible_to, visible_within
 from .derived import (
     after_hidden_keys,
@@ -57,6 +59,7 @@ __all__ = [
     "SIZES",
     "TILE",
     "TOP_LEFT_CAUSAL",
+    "BlockTables",
     "Bounds",
     "Mask",
     "Namespace",
@@ -69,13 +72,16 @@ __all__ = [
     "dense_in_graph",
     "fingerprint",
     "first_real_keys",
+    "from_blocks",
     "from_operands",
     "goes_by_position",
+    "is_block_mask",
     "lower",
     "lower_traced",
     "part_of",
     "placed",
     "placed_last",
+    "read_block_mask",
     "read_edges",
     "to_operands",
     "visible_to",

@@ -256,9 +256,10 @@ def check_is_mask(mask: Any) -> None:
     remedy = "Pass booleans through Mask.from_dense(), and numbers as bias"
     if mask is causal or mask is bidirectional:
         remedy = f"Call it: mask={mask.__name__}()"
-    elif callable(mask) or hasattr(mask, "mask_mod"):
-        rule = "rule" if callable(mask) else "mask.mask_mod"
-        remedy = f"Pass a function of (b, h, i, j) as Mask.from_function({rule}, queries, keys)"
+    elif callable(mask):
+        remedy = "Pass a function of (b, h, i, j) as Mask.from_function(rule, queries, keys)"
+    elif hasattr(mask, "mask_mod"):
+        remedy = "Here, pass a BlockMask as Mask.from_function(mask.mask_mod, queries, keys)"
     raise TypeError(
         f"mask is a {type(mask).__name__}; expected a Mask from causal(), bidirectional() or "
         f"Mask.from_bounds(). {remedy}"

@@ -188,6 +188,32 @@ class _Indices:
         return sys.modules[xp].broadcast_to(found.reshape(found.shape[-2:]), shape)
 
 
+class TileRule:
+    """A rule of FlexAttention's, mapped over some tiles as PyTorch maps it over all pairs."""
+
+    def __init__(self, rule: Rule, broadcasts: bool) -> None:
+        self._rule, self._broadcasts = rule, broadcasts
+        self._indices = _Indices("torch", None)
+        self._indices.is_mapped = not broadcasts
+
+    def reads(self, axis: int) -> bool:
+        """Whether it may read b, or h."""
+        return self._indices.tells_apart(self._rule, axis)
+
+    def __call__(self, *indices: np.ndarray) -> np.ndarray:
+        """From each tile's b, h, queries and keys, booleans (tiles, queries, keys)."""
+        torch = self._indices.xp
+        b, h, i, j = (torch.tensor(x, device="cpu") for x in indices)
+        if self._broadcasts:
+            found = self._rule(b[:, None, None], h[:, None, None], i[:, :, None], j[:, None])
+        else:
+            found = torch.vmap(functools.partial(_Indices._mapped, self._rule))(b, h, i, j)
+            found = found.reshape(found.shape[:3])
+        if found.dtype != torch.bool:
+            raise TypeError(f"mask_mod returned {found.dtype}; expected booleans")
+        return _arrays.to_numpy(found.expand(*i.shape, j.shape[1]), "mask_mod's result")
+
+
 def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) -> Pattern:
     batch, heads, queries, keys = shape
     most = _PIECE[indices.name]

@@ -74,11 +74,11 @@ def join(bands: Iterable[Band]) -> Band:
         if bits.shape[1] < rows:
             bits = np.pad(bits, ((0, 0), (0, rows - bits.shape[1]), (0, 0)))
         is_partial, tiles = tiles > FULL, tiles.copy()
-        tiles[is_partial] = _number(bits[tiles[is_partial]], kinds)
+        tiles[is_partial] = number(bits[tiles[is_partial]], kinds)
         parts.append((start, stop, tiles, is_exact))
     starts, stops, tables, are_exact = zip(*parts, strict=True)
     start, stop = np.concatenate(starts, axis=1), np.concatenate(stops, axis=1)
-    return Band(start, stop, np.concatenate(tables, axis=2), _stack(kinds, rows), all(are_exact))
+    return Band(start, stop, np.concatenate(tables, axis=2), stack(kinds, rows), all(are_exact))
 
 
 def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any], ns: Namespace) -> tuple[Any, Any]:
@@ -95,8 +95,8 @@ def common_tiles(first: tuple[Any, Any], second: tuple[Any, Any], ns: Namespace)
     pairs, tiles = np.unique(codes, return_inverse=True)
     ours, theirs = np.divmod(pairs, len(second[1]))
     kinds: dict[bytes, int] = {}
-    numbers = _number(first[1][ours] & second[1][theirs], kinds)
-    return numbers[tiles].reshape(codes.shape), _stack(kinds, first[1].shape[1])
+    numbers = number(first[1][ours] & second[1][theirs], kinds)
+    return numbers[tiles].reshape(codes.shape), stack(kinds, first[1].shape[1])
 
 
 def unpack(tiles: Any, bits: Any, query: Any, keys: slice, xp: Any) -> Any:
@@ -109,7 +109,7 @@ def unpack(tiles: Any, bits: Any, query: Any, keys: slice, xp: Any) -> Any:
     return visible[..., first : first + keys.stop - keys.start]
 
 
-def _number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
+def number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
     """The kind of each (rows, bytes) tile. Those not met before join `kinds`."""
     flat = np.ascontiguousarray(by_tile).reshape(
         *by_tile.shape[:-2], by_tile.shape[-2] * _TILE_BYTES
@@ -121,7 +121,7 @@ def _number(by_tile: np.ndarray, kinds: dict[bytes, int]) -> np.ndarray:
     return numbers
 
 
-def _stack(kinds: dict[bytes, int], rows: int) -> np.ndarray:
+def stack(kinds: dict[bytes, int], rows: int) -> np.ndarray:
     size = rows * _TILE_BYTES
     joined = bytearray().join([bytes(size), b"\xff" * size, *kinds])
     return np.frombuffer(joined, np.uint8).reshape(-1, rows, _TILE_BYTES)

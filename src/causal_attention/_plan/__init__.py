@@ -1,6 +1,6 @@
 """The one door to the kernel. Everything above calls `make_plan` and `run`, and nothing below."""
 
-from .._call import BLOCK_KEYS, Blocks, Gradients, Options, Placement, Plan, Source
+from .._call import BLOCK_KEYS, Blocks, Gradients, Options, Placement, Plan, ScoreProgram, Source
 from .._frameworks import load_jax, load_torch, own_steps
 from .._frameworks import named as framework_named
 from .._frameworks import of as framework_of
@@ -24,6 +24,7 @@ __all__ = [
     "Options",
     "Placement",
     "Plan",
+    "ScoreProgram",
     "Source",
     "differentiate_part",
     "fetch_tokens",

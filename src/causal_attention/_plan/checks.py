@@ -11,10 +11,19 @@ from .._arrays import (
     framework_name,
     holds_integers,
     is_operand,
+    torch_is_watched,
     with_four_axes,
 )
 from .._call import Options
-from .._masks import PLAIN_CAUSAL, check_fit, check_is_mask
+from .._masks import (
+    PLAIN_CAUSAL,
+    Mask,
+    check_fit,
+    check_is_mask,
+    from_blocks,
+    is_block_mask,
+    read_block_mask,
+)
 from .._precision import check_precision
 
 MAX_WEIGHTS = 2**28  # elements of the dense result of `weights`: 1 GiB of float32
@@ -28,6 +37,8 @@ def check_options(
     mask, scale, softcap, alibi, sinks, bias, dropout, seed, precision = options
     if mask is None:
         mask = PLAIN_CAUSAL
+    elif type(mask) is not Mask and is_block_mask(mask) and not torch_is_watched():
+        mask = from_blocks(read_block_mask(mask, queries, keys), batch, heads, queries, keys)
     else:
         check_is_mask(mask)
         check_fit(mask, batch, queries, keys, heads)

@@ -19,6 +19,7 @@ _FOR_TORCH = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "scaled_dot_product_attention",
 ]
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING or is_supported("torch"):
     from ._flash_stacked import flash_attn_varlen_kvpacked_func as flash_attn_varlen_kvpacked_func
     from ._flash_stacked import flash_attn_varlen_qkvpacked_func as flash_attn_varlen_qkvpacked_func
     from ._flash_varlen import flash_attn_varlen_func as flash_attn_varlen_func
+    from ._flex import flex_attention as flex_attention
     from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 
     __all__ += _FOR_TORCH

@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
 
     The three tensors may instead be jagged nested tensors, (batch, heads, tokens*, dim).
     """
-    if attn_mask is None and dropout_p == 0.0 and _need_no_reshaping(query, key, value):
+    if attn_mask is None and dropout_p == 0.0 and _need_no_reshaping(query, key, value, enable_gqa):
         return run_plain(query, key, value, TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, scale)  # type: ignore[no-any-return]
     if not any(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         return attend(run, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     return jagged.nested_like(query, out)
 
 
-def _need_no_reshaping(q: Any, k: Any, v: Any) -> bool:
+def _need_no_reshaping(q: Any, k: Any, v: Any, enable_gqa: bool) -> bool:
     if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested or k.is_nested or v.is_nested:
         return False
     if not (
@@ -66,9 +66,9 @@ def _need_no_reshaping(q: Any, k: Any, v: Any) -> bool:
         k.shape,
         v.shape,
     )
-    return bool(
-        batch == k_batch == v_batch and 0 < heads == k_heads == v_heads and dim > 0 and width > 0
-    )
+    if not (batch == k_batch == v_batch and heads >= k_heads == v_heads > 0):
+        return False
+    return bool((heads == k_heads or (enable_gqa and not heads % k_heads)) and dim > 0 < width)
 
 
 def attend(

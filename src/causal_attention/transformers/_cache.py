@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers import cache_utils
@@ -14,9 +15,10 @@ from .._torch_internals import outside_graph
 from .._versions import require
 from ._cache_layer import KIND, check_tokens, refuse_tracing
 from ._cache_layer import Layer as Layer  # pickles name it here
-from ._documents import STARTS
+from ._documents import STARTS, TOKENS
 from ._origin import Origin, check_same, describe_config, describe_model
 from ._repeats import check_tokens_are_new
+from ._tokens import tokens_of
 
 _CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
 _DUMMY = getattr(cache_utils, "DummyLayer", None)  # without it, such layers are left off the end
@@ -25,10 +27,10 @@ _THEIRS = ("dummy", "conv", "linear_attention")  # they hold no keys
 
 
 class Cache(transformers.Cache):
-    """For `model.generate(..., cache=Cache(model.config))`.
+    """The cache that `generate` makes after `enable`. Make one yourself to keep or save it.
 
-    It appends in place, and the kernel reads it where it lies. The model must run with
-    `attn_implementation="causal_attention"`.
+    It appends in place, and the kernel reads it where it lies. It knows its tokens, so
+    `generate(..., cache=cache)` cuts it back to those that it shares with the new prompt.
 
     Args:
         config: the model's.
@@ -91,6 +93,7 @@ class Cache(transformers.Cache):
     def reset(self) -> None:
         self._change_all(super().reset)
         self._origin, self._is_torn = None, False
+        setattr(self, TOKENS, None)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
@@ -100,14 +103,17 @@ class Cache(transformers.Cache):
             raise ValueError(
                 f"{self._config.model_type} runs with attn_implementation="
                 f"{self._config._attn_implementation!r}, which would copy {KIND} at every token; "
-                'expected "causal_attention", after causal_attention.transformers.register()'
+                'expected "causal_attention", as causal_attention.transformers.enable sets'
             )
         return self.layers[layer_idx].update(key_states, value_states)
 
     def append(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
         """Stores one layer's (batch, KV heads, tokens, dim) keys and values."""
         check_tokens(k, v)
-        self._layer(layer_idx).update(k.detach(), v.detach())
+        layer = self._layer(layer_idx)
+        tokens = self._tokens(layer.get_seq_length())
+        layer.update(k.detach(), v.detach())
+        setattr(self, TOKENS, tokens)  # without any that were cropped
 
     def read(self, layer_idx: int | None = None) -> Any:
         """Copies of a layer's (k, v), or a list of all layers', with None where one has none."""
@@ -134,12 +140,15 @@ class Cache(transformers.Cache):
                 )
         histories = [getattr(layer, "history", None) for layer in self.layers]
         origin = self._origin or (self._config and describe_config(self._config))
-        save_histories(path, KIND, Saved(histories, origin))
+        tokens = self._tokens(self.get_seq_length())
+        save_histories(
+            path, KIND, Saved(histories, origin, tokens if tokens is None else tokens.numpy())
+        )
 
     @classmethod
     def load(cls, path: Any, config: Any = None) -> "Cache":
         """The cache that `save` wrote. Another model is refused: by `config`, or on first use."""
-        histories, origin = load_histories(path, KIND)
+        histories, origin, tokens = load_histories(path, KIND)
         layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in histories]
         while layers and layers[-1] is None:
             layers.pop()
@@ -157,6 +166,7 @@ class Cache(transformers.Cache):
             check_same(origin or {}, describe_config(cache._config), str(path))
         transformers.Cache.__init__(cache, layers=layers)
         cache._origin, cache._awaits_check = origin, True
+        setattr(cache, TOKENS, tokens if tokens is None else torch.from_numpy(tokens))
         return cache
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
@@ -198,6 +208,10 @@ class Cache(transformers.Cache):
         except BaseException:
             self._is_torn = None in lengths or lengths != self._recurrent_lengths()
             raise
+
+    def _tokens(self, length: int) -> Tensor | None:
+        known = getattr(self, TOKENS, None)
+        return known if known is None else tokens_of(self, len(known), length).contiguous()
 
     def _recurrent_lengths(self) -> list[int | None]:
         theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not _DUMMY)

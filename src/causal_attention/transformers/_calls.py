@@ -7,16 +7,20 @@ straight through for its other models. Hooks would miss PEFT, which calls `forwa
 import functools
 import inspect
 import threading
+import warnings
+import weakref
 from typing import Any
 
 import torch
 import transformers
 
 from .._torch_internals import assert_in_graph, is_recording
+from .._usage import pass_on
 from .._versions import at_least
 from ._documents import STARTS, Packing, find_starts, follow_cache_rows, may_restart
 from ._model_mask import ModelMask
 from ._recording import check_weights_can_be_recorded
+from ._tokens import keeps_tokens, note_tokens
 
 NAME = "causal_attention"
 _WITH_STATE = (
@@ -38,9 +42,32 @@ class ModelCall:
 class _Running(threading.local):
     def __init__(self) -> None:
         self.call: ModelCall | None = None
+        self.has_attended = False  # since the outermost call began
 
 
 _running = _Running()
+_warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def note_attention() -> None:
+    if not torch.compiler.is_compiling():
+        _running.has_attended = True
+
+
+def note_never_attends(model: Any, calls: int = 1) -> None:
+    """Warns once for a model, and counts its calls as passed on."""
+    if torch.compiler.is_compiling():
+        return
+    name = type(model).__name__
+    pass_on(f"{name} has attention of its own, or none", calls)
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(
+            f"{name} never calls causal_attention's kernel, so it is no faster: it has attention "
+            "code of its own, or none. If that code uses PyTorch's SDPA, try "
+            "causal_attention.compat.activate()",
+            stacklevel=4,
+        )
 
 
 def is_ours(owner: Any) -> bool:
@@ -151,14 +178,35 @@ def _watch(model_class: Any) -> None:
             kwargs["attention_mask"] = _packed_for(call, made)
         _check_no_state_crosses(self, call, given)
         outer, _running.call = _running.call, call
+        is_outermost = outer is None and not is_recording()
+        if is_outermost:
+            _running.has_attended = False
         try:
             output = forward(self, *args, **kwargs)
         finally:
             _running.call = outer
         _keep_starts(call, given, output)
+        if is_outermost:
+            _take_notes(self, given, output)
         return output
 
     model_class.forward = watched
+
+
+def _take_notes(model: Any, given: dict[str, Any], output: Any) -> None:
+    if keeps_tokens(cache := _cache_after(given, output)):
+        note_tokens(cache, given)
+    if not _running.has_attended and not _is_partly_compiled(model):
+        note_never_attends(model)
+
+
+def _is_partly_compiled(model: Any) -> bool:
+    """Such layers attend unseen. `torch.compile` marks a wrapper, and `Module.compile` a module."""
+    marks = ("_orig_mod", "_compiled_call_impl")
+    return any(
+        any(getattr(x, mark, None) is not None for mark in marks) or "forward" in vars(x)
+        for x in model.modules()
+    )
 
 
 def _read_call(config: Any, given: dict[str, Any]) -> ModelCall:
@@ -207,11 +255,15 @@ def _keep_starts(call: ModelCall, given: dict[str, Any], output: Any) -> None:
     mask = call.last_mask
     if mask is None or (mask.request.starts is None and call.packing.cached_starts is None):
         return
-    cache = _cache_in(output)
-    cache = _cache_in(given) if cache is None else cache
+    cache = _cache_after(given, output)
     # Other tracers would leave a tensor without values on the cache.
     if cache is not None and (not is_recording() or torch.compiler.is_dynamo_compiling()):
         setattr(cache, STARTS, mask.request.starts)
+
+
+def _cache_after(given: dict[str, Any], output: Any) -> Any:
+    cache = _cache_in(output)
+    return _cache_in(given) if cache is None else cache
 
 
 def _cache_in(values: Any) -> Any:

@@ -11,6 +11,7 @@ from .._masks import read_edges
 from .._torch_internals import assert_in_graph, is_recording
 
 STARTS = "_causal_attention_starts"  # on a cache that holds packed documents
+TOKENS = "_causal_attention_tokens"  # on a cache that knows its tokens: _tokens.py
 
 
 class Packing(NamedTuple):
@@ -93,19 +94,20 @@ def check_edges(for_q: Any, for_k: Any, queries: int, keys: int) -> None:
 
 @functools.cache
 def follow_cache_rows() -> None:
-    """When a cache's rows are chosen anew, their documents go with them."""
+    """When a cache's rows are chosen anew, their documents and tokens go with them."""
     for name in ("reorder_cache", "batch_select_indices", "batch_repeat_interleave"):
         if method := getattr(transformers.Cache, name, None):
-            setattr(transformers.Cache, name, _with_starts(method, "repeat" in name))
+            setattr(transformers.Cache, name, _with_notes(method, "repeat" in name))
 
 
-def _with_starts(method: Any, repeats: bool) -> Any:
+def _with_notes(method: Any, repeats: bool) -> Any:
     @functools.wraps(method)
     def moving(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        if (starts := getattr(self, STARTS, None)) is not None:
-            rows = torch.as_tensor((*args, *kwargs.values())[0], device=starts.device)
-            setattr(self, STARTS, starts.repeat_interleave(rows, 0) if repeats else starts[rows])
+        for name in (STARTS, TOKENS):
+            if (notes := getattr(self, name, None)) is not None:
+                rows = torch.as_tensor((*args, *kwargs.values())[0], device=notes.device)
+                setattr(self, name, notes.repeat_interleave(rows, 0) if repeats else notes[rows])
         return result
 
     return moving

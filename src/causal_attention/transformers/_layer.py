@@ -18,7 +18,7 @@ from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_weights, seeded
 from .._torch_internals import is_watched, outside_graph
 from ._cached import Cached, as_tensor, pair_of
-from ._calls import check_no_documents_are_lost, takes_text
+from ._calls import check_no_documents_are_lost, note_attention, takes_text
 from ._documents import Packing, check_edges, find_starts, may_restart
 from ._keywords import HARMLESS, check_unimplemented, says_causal, scale_of, selection_mask
 from ._model_mask import ModelMask
@@ -48,6 +48,7 @@ def attention_forward(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, tokens, dim). Returns (batch, tokens, heads, dim) and any weights."""
+    note_attention()
     if [x for x in keywords if x not in HARMLESS]:  # older compilers lack `issuperset`
         served = _SERVING if "write_index" in keywords else ()
         check_unimplemented(module, {x: keywords[x] for x in keywords if x not in served})

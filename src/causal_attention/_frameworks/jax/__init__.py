@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._arrays import FLOAT_BITS, Array, holds_integers, type_name
+from ..._arrays import FLOAT_BITS, Array, holds_integers, is_traced, type_name
 from ..._call import Plan, Source
+from ..._usage import is_counting
 from .. import numpy
 from . import derivatives
 from .calls import Operands, flatten
@@ -60,6 +61,8 @@ def own_steps() -> Iterator[None]:
 def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
     with own_steps():
         out, lse = _attend(plan, q, source, want_lse)
+    if is_counting() and not is_traced(out):  # the caller may drop it before it has been computed
+        out.block_until_ready()
     # An infinity in the output is the caller's, and any operation on it lets JAX report that.
     return out.copy() if jax.debug_infs.value else out, lse
 

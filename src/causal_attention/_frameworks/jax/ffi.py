@@ -1,12 +1,13 @@
 """Loads XLA's host, csrc/hosts/xla.cpp, and calls it through the foreign function interface."""
 
+import contextlib
 import ctypes
 import os
 from typing import Any
 
 import jax
 
-from ... import _precision, _threads
+from ... import _precision, _threads, _usage
 from ..._library import shared_library
 from ..._versions import check_floor
 
@@ -15,10 +16,13 @@ check_floor("jax")
 TARGET = "causal_attention"
 
 Arrays = dict[str, Any]
+_has_been_called = False
 
 
 def on_host(results: Arrays, operands: Arrays, weights_only: bool) -> Arrays:
     """The results by name, from their shapes and types. Entries that are None are left out."""
+    global _has_been_called
+    _has_been_called = True
     if _host is None:
         raise ImportError(
             "JAX's arrays need a build of causal-attention that had jaxlib. Install a wheel, or "
@@ -38,6 +42,20 @@ def on_host(results: Arrays, operands: Arrays, weights_only: bool) -> Arrays:
     return dict(zip(results, found, strict=True))
 
 
+def _count_calls(host: ctypes.CDLL) -> None:
+    host.ca_xla_count.restype = ctypes.POINTER(_usage.Tally)
+    tally = host.ca_xla_count(_usage.is_counting()).contents
+
+    def read() -> _usage.Totals:
+        for array in jax.live_arrays() if _has_been_called else ():  # which starts JAX's back end
+            with contextlib.suppress(RuntimeError):  # its owner will see the error
+                array.block_until_ready()
+        return tally.read()  # type: ignore[no-any-return]
+
+    _usage.ROUTES.append(read)
+    _usage.listeners.append(lambda: host.ca_xla_count(_usage.is_counting()))
+
+
 def _load(path: str) -> ctypes.CDLL:
     host = ctypes.CDLL(path)
 
@@ -47,6 +65,7 @@ def _load(path: str) -> ctypes.CDLL:
     push_settings()
     _threads.listeners.append(push_settings)
     _precision.listeners.append(push_settings)
+    _count_calls(host)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(host.ca_xla_handler), platform="cpu")
     return host
 

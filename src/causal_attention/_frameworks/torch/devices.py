@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _threads
+from ... import _threads, _usage
 from ..._arrays import share_tensor
 from ..._backends import cpu
 from ..._call import Gradients, Plan, Source
@@ -45,6 +45,8 @@ def forward(
         from ..._backends import triton
 
         triton.forward(plan, q, source, results)
+        if _usage.is_counting():
+            _usage.note_served(False, q, source.k)
     else:
         kernel = profiled(cpu.forward, "causal_attention::kernel_forward")
         kernel(plan, q, source, results, _thread_count(), share_tensor)
@@ -74,6 +76,8 @@ def backward(
         from ..._backends import triton
 
         triton.backward(plan, q, source, saved, incoming, found)
+        if _usage.is_counting():
+            _usage.note_served(True, q, source.k)
     else:
         kernel = profiled(cpu.backward, "causal_attention::kernel_backward")
         kernel(plan, q, source, saved, incoming, found, _thread_count(), share_tensor)

@@ -29,7 +29,9 @@ _DEFAULTS = {name: ast.literal_eval(default) for name, _, default in _DECLARED i
 _INTEGER_ARRAYS = ("seed", *_masks.ARRAYS)
 
 
-def flatten(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inference: bool = False) -> tuple[Any, ...]:
+def flatten(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, inference: bool = False
+) -> tuple[Any, ...]:
     """With `inference`, no gradient is expected, so the forward pass keeps nothing for one."""
     options = plan.options
     named = {"q": q, "k": k, "v": v, "weights_only": plan.weights_only, "traced_scale": None}

@@ -1,7 +1,8 @@
 """Puts our kernel behind PyTorch's own CPU attention, in its dispatcher.
 
-fused.py      PyTorch's fused kernel, forward and backward, which compiled programs call too
-unfused.py    the calls of SDPA for which PyTorch has no fused kernel, such as those with dropout
+eager.py      SDPA itself
+dropout.py    its calls with dropout
+fused.py      PyTorch's fused kernel below it, which compiled programs and checkpoints reach
 layer.py      the inference path of `nn.MultiheadAttention`, which does not call SDPA
 worth.py      which calls we serve faster
 """
@@ -19,25 +20,27 @@ from ..._torch_internals import (
     FUSED_BACKWARD,
     FUSED_FORWARD,
     FUSED_LAYER,
-    UNFUSED,
+    SDPA,
     check_activation,
     unregister,
 )
+from ..._usage import pass_on
 from ..._versions import require
-from . import fused, layer, unfused
+from . import eager, fused, layer
 
 NAME = "causal_attention"
 _HAS_REGISTRY = hasattr(registry, "restore_flash_attention_impl")
 # For every device. With a kernel for one device, `torch.export` would stop decomposing it.
 _COMPOSITE = "CompositeImplicitAutograd"
 
-# Each function returns its operator's results, or None to leave the call to PyTorch.
+# Each function returns its operator's results, or else leaves the call to PyTorch: with the reason,
+# or with None if it is not to be counted.
 _KERNELS: list[tuple[str, str, Callable[..., Any]]] = [
     (FUSED_FORWARD, "CPU", fused.forward),
     (FUSED_BACKWARD, "CPU", fused.backward),
     (FUSED_LAYER, "CPU", layer.attend),
     (FUSED_LAYER, "NestedTensorCPU", layer.attend_nested),
-    (UNFUSED, _COMPOSITE, unfused.attend),
+    (SDPA, _COMPOSITE, eager.attend),
 ]
 
 _lock = threading.RLock()
@@ -126,17 +129,25 @@ def _current_kernels() -> list[Any]:
     ]
 
 
+def _count(_: Any = None) -> None:
+    global _served
+    with _lock:
+        _served += 1
+
+
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(dispatch_keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        global _served
         try:
             results = ours(*arguments, **keywords)
         except (TypeError, ValueError):  # PyTorch either takes the call or has its own error
-            results = None
-        if results is None:
+            results = None if ours is eager.attend else "shapes that we do not serve"
+        if results is None or type(results) is str:
+            if results:
+                pass_on(results)
             return theirs(dispatch_keys, *arguments, **keywords)
-        with _lock:
-            _served += 1
+        _count()
+        if ours is eager.attend and results.grad_fn is not None:
+            results.grad_fn.register_prehook(_count)
         return results
 
     return kernel

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._masks import EVERY_KEY, TOP_LEFT_CAUSAL
 from ..._plan import Options, Plan, Source, differentiate_part, make_plan, run_part
-from .worth import BACKWARD, FORWARD, Least, is_worth_it
+from .worth import reason_to_pass_on
 
 _MOST_LSE_ERROR = 2.0**-13  # each weight's relative error; float32 reaches it at an lse of 1,024
 
@@ -17,10 +17,10 @@ _MOST_LSE_ERROR = 2.0**-13  # each weight's relative error; float32 reaches it a
 def forward(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, is_causal: bool = False, *,
     attn_mask: Tensor | None = None, scale: float | None = None,
-) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale, FORWARD)
-    if plan is None:
-        return None
+) -> tuple[Tensor, Tensor] | str:  # fmt: skip
+    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale)
+    if isinstance(plan, str):
+        return plan
     out, stats = run_part(plan, q, Source(k, v))
     row_max, row_sum = stats.unbind(3)
     lse = _token_major(row_sum, row_sum.dtype)
@@ -32,10 +32,10 @@ def forward(
 def backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dropout_p: float,
     is_causal: bool, *, attn_mask: Tensor | None = None, scale: float | None = None,
-) -> tuple[Tensor, ...] | None:  # fmt: skip
-    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale, BACKWARD)
-    if plan is None:
-        return None
+) -> tuple[Tensor, ...] | str:  # fmt: skip
+    plan = _plan(q, k, v, dropout_p, is_causal, attn_mask, scale)
+    if isinstance(plan, str):
+        return plan
     if attn_mask is not None and (lse.abs() * torch.finfo(lse.dtype).eps > _MOST_LSE_ERROR).any():
         # A mask such as -1e9 covers a whole row, and rounding has taken its sum out of lse.
         stats = run_part(plan, q, Source(k, v))[1]
@@ -52,16 +52,14 @@ def backward(
 
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool, bias: Tensor | None,
-    scale: float | None, least: dict[torch.dtype, Least],
-) -> Plan | None:  # fmt: skip
-    (_, _, queries, _), (_, _, keys, _) = q.shape, k.shape
-    seen = min(queries, keys) if is_causal else keys
-    if not is_worth_it(q.numel(), queries, seen, least.get(q.dtype)):
-        return None
+    scale: float | None,
+) -> Plan | str:  # fmt: skip
+    if reason := reason_to_pass_on(q, k.shape[2]):
+        return reason
     if dropout_p or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
-        return None
+        return "a call that PyTorch refuses"
     if bias is not None and (bias.dtype not in (q.dtype, torch.float32) or bias.ndim not in (2, 4)):
-        return None
+        return "an unusual mask"
     mask = TOP_LEFT_CAUSAL if is_causal else EVERY_KEY
     return make_plan(q, k, v, Options(mask, scale, bias=bias))
 

@@ -7,8 +7,9 @@ from torch.nn.functional import linear
 from ..._masks import EVERY_KEY, Mask, bidirectional
 from ..._masks.tensors import split_dense, without_repeats
 from ..._plan import Options, Source, make_plan, run_part
-from .worth import FORWARD, LAYER, is_worth_it
+from .worth import reason_to_pass_on
 
+_LAYER_COST = 64  # times the least work of a call of SDPA
 _KEY_PADDING = 1  # PyTorch's `mask_type` of a (batch, keys) mask
 
 
@@ -16,21 +17,19 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, in_weight: Tensor,
     in_bias: Tensor, out_weight: Tensor, out_bias: Tensor, hidden: Tensor | None = None,
     need_weights: bool = True, average: bool = True, mask_type: int | None = None,
-) -> tuple[Tensor, None] | None:  # fmt: skip
-    if need_weights or not query is key is value or query.ndim != 3:
-        return None
+) -> tuple[Tensor, None] | str:  # fmt: skip
+    if reason := _cannot_serve(query, key, value, width, heads, need_weights):
+        return reason
     batch, tokens, _ = query.shape
-    if not _can_serve(width, heads):
-        return None
     mask, bias = EVERY_KEY, None
     if hidden is not None:
         if mask_type == _KEY_PADDING and hidden.shape == (batch, tokens):
             hidden = hidden[:, None, None]
         elif hidden.shape != (batch, heads, tokens, tokens):
-            return None
+            return "an unusual mask"
     # PyTorch would read a bias as booleans here, though it adds it when gradients are on.
-    if not _is_faster(query, tokens) and not _is_a_bias(hidden):
-        return None
+    if (reason := _gains_nothing(query, tokens)) and not _is_a_bias(hidden):
+        return reason
     if hidden is not None:
         mask, bias = split_dense(
             hidden if hidden.is_floating_point() else hidden == 0, tokens, tokens
@@ -43,14 +42,16 @@ def attend_nested(
     query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, in_weight: Tensor,
     in_bias: Tensor, out_weight: Tensor, out_bias: Tensor, hidden: Tensor | None = None,
     need_weights: bool = True, *_: object,
-) -> tuple[Tensor, None] | None:  # fmt: skip
+) -> tuple[Tensor, None] | str:  # fmt: skip
     """An encoder turns a padded batch into a nested one. Here it is packed."""
-    if need_weights or hidden is not None or not query is key is value or query.ndim != 3:
-        return None
+    if reason := _cannot_serve(query, key, value, width, heads, need_weights):
+        return reason
+    if hidden is not None:
+        return "an unusual mask"
     rows = query.unbind()
     lengths = [len(row) for row in rows]
-    if not (_can_serve(width, heads) and _is_faster(query, max(lengths))):
-        return None
+    if reason := _gains_nothing(rows[lengths.index(max(lengths))], sum(lengths)):
+        return reason
     documents = torch.arange(len(rows)).repeat_interleave(torch.tensor(lengths))
     projected = linear(torch.cat(rows)[None], in_weight, in_bias)
     out = _self_attention(projected, heads, bidirectional(documents=documents), None)
@@ -58,16 +59,21 @@ def attend_nested(
     return torch.nested.as_nested_tensor(list(parts)), None
 
 
-def _can_serve(width: int, heads: int) -> bool:
-    return heads > 0 and not width % heads
+def _cannot_serve(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, need_weights: bool
+) -> str | None:
+    if need_weights:
+        return "need_weights=True"
+    if not query is key is value or query.ndim != 3 or heads <= 0 or width % heads:
+        return "an unusual MultiheadAttention"
+    return None
 
 
-def _is_faster(query: Tensor, tokens: int) -> bool:
-    return (
-        is_worth_it(query.numel(), tokens, tokens, LAYER)
-        and is_worth_it(query.numel(), tokens, tokens, FORWARD.get(query.dtype))
-        and not torch.is_autocast_enabled("cpu")
-    )
+def _gains_nothing(query: Tensor, tokens: int) -> str | None:
+    if torch.is_autocast_enabled("cpu"):
+        return "MultiheadAttention under autocast"
+    # PyTorch's whole layer is one operator, and ours is several.
+    return reason_to_pass_on(query, tokens / _LAYER_COST)
 
 
 def _is_a_bias(mask: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-// The counts behind `usage()`. Python owns the memory, and _llama_cpp.py has the same layout. Under
+// The counts behind `usage()`. Python owns the memory, and _usage.py has the same layout. Under
 // `--run` it is a mapped file, which outlives a program that is killed and is shared by its
 // children.
 #pragma once
@@ -8,7 +8,7 @@
 #include <functional>
 #include <string_view>
 
-namespace attention::llama_cpp {
+namespace attention {
 
 struct Tally {
   static constexpr int kLines = 256;
@@ -40,4 +40,4 @@ struct Tally {
   }
 };
 
-}  // namespace attention::llama_cpp
+}  // namespace attention
