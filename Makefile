@@ -66,6 +66,7 @@ build/wheel-%/done: .venv/group-wheels CMakeLists.txt scripts/build-wheel.sh $(K
 	@touch $@
 
 docs: .venv/group-docs
+	$(BIN)/python scripts/write_api.py --check
 	$(BIN)/python scripts/build_docs.py
 
 lint: .venv/group-lint .venv/group-test
@@ -74,10 +75,11 @@ lint: .venv/group-lint .venv/group-test
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
-format: .venv/group-lint
+format: .venv/group-lint .venv/group-docs
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/python scripts/write_api.py
 
 # ONLY="prefill decode" picks some of the suites.
 bench: .venv/built-all .venv/group-test .venv/group-bench

@@ -51,7 +51,7 @@ def attention(
         sinks: (heads,) logits that join the softmax denominator and carry no value.
         bias: added to the scores; broadcasts to (batch, heads, queries, keys). -inf hides a key.
         dropout: the share of weights to drop, reproducibly from the integer `seed`.
-        precision: One of the names of `set_precision`. None is that setting.
+        precision: one of the names of `set_precision`. None is that setting.
         return_lse: also return the natural log of each softmax denominator, (..., queries).
 
     Returns:

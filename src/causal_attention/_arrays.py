@@ -96,7 +96,7 @@ def with_four_axes(array: Array) -> Array:
 
 
 def traceable(record: _Record) -> _Record:
-    """For a named tuple. Older versions of `torch.compile` cannot follow Python's `_replace`."""
+    """For a named tuple. Python's own `_replace` is beyond older compilers."""
     cls: Any = record
     fields = cls._fields
 

@@ -8,31 +8,22 @@ import contextlib
 import functools
 import pkgutil
 import sys
-import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._versions import at_least, check_floor
+from ._older_torch import MAPS_INDICES, is_in_onnx_export
 
-check_floor("torch")  # ahead of the names that an older one lacks
+# isort: split
+# After that import, which refuses a release too old to have this name.
+from torch.compiler import is_compiling
 
-from torch.compiler import is_compiling  # noqa: E402
-
-_MAPS_INDICES = at_least("torch", "2.13")
-# Before, `is_in_onnx_export` may know only of the TorchScript exporter.
-_ONNX_SAYS_SO, _ONNX_EXPORTER = at_least("torch", "2.8"), "torch.onnx._internal.exporter._core"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Key: Any = torch.DispatchKey
-
-# Keeps a `custom_op` out of CUDA graphs, in the versions that have a way to.
-ON_HOST: dict[str, Any] = (
-    {"tags": (torch.Tag.cudagraph_unsafe,)} if at_least("torch", "2.8") else {}
-)
 
 FUSED_FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
 FUSED_BACKWARD = f"{FUSED_FORWARD}_backward"
@@ -202,10 +193,7 @@ def _attribute(owner: Any, name: str, feature: str) -> Any:
 def exports_to_onnx() -> bool:
     if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
         return False
-    if _ONNX_SAYS_SO or _ONNX_EXPORTER not in sys.modules:
-        return torch.onnx.is_in_onnx_export()
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return torch.onnx.is_in_onnx_export() or _ONNX_EXPORTER in callers
+    return is_in_onnx_export()
 
 
 def may_be_recomputed() -> bool:
@@ -218,16 +206,9 @@ def is_fused(*arguments: Any, **keywords: Any) -> bool:
     return bool(_choose_kernel(*arguments, **keywords) == _FLASH)
 
 
-def cpu_capabilities() -> Mapping[str, Any]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
-    names = {"amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
-    return {x: getattr(torch.cpu, f"_is_{name}_supported", bool)() for x, name in names.items()}
-
-
 def mapped_indexing() -> contextlib.AbstractContextManager[Any]:
     """Lets `table[i]` take a scalar that `vmap` maps, as FlexAttention does."""
-    if _MAPS_INDICES:
+    if MAPS_INDICES:
         return contextlib.nullcontext()
     name = "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex"
     return _needed(name, "Mask.from_function on tensors")()  # type: ignore[no-any-return]

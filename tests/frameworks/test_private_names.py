@@ -79,7 +79,7 @@ def features():
         return lambda: torch.testing.assert_close(ROUTES[name](ours), EXPECTED[name])
 
     def mapped_indexing():
-        internals._MAPS_INDICES = False
+        internals.MAPS_INDICES = False
         internals.mapped_indexing()
 
     def fullgraph():
@@ -160,7 +160,7 @@ def test_no_private_name_is_used_without_being_looked_up():
 
 
 @needs("activate")
-@pytest.mark.parametrize("name", ["FUSED_FORWARD", "FUSED_BACKWARD", "UNFUSED", "FUSED_LAYER"])
+@pytest.mark.parametrize("name", ["FUSED_FORWARD", "FUSED_BACKWARD", "SDPA", "FUSED_LAYER"])
 def test_a_moved_operator_costs_activate(name, monkeypatch):
     monkeypatch.setattr(_torch_internals, name, "aten::_moved")
     with pytest.raises(ImportError, match=r"no torch\.ops\.aten\._moved, .*compat\.activate\(\)"):

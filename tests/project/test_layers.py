@@ -36,6 +36,7 @@ LAYERS = [
     ["_threads", "_precision", "_shapes", "_files"],
     ["_arrays"],
     ["_torch_internals"],
+    ["_older_torch"],
     ["_versions"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -90,8 +91,8 @@ def test_only_the_masks_folder_knows_what_a_mask_holds(path):
 
 
 @every_source
-def test_pytorchs_private_names_are_used_in_one_file(path):
-    if entry_of(path) != "_torch_internals":
+def test_pytorchs_private_names_are_kept_apart(path):
+    if entry_of(path) not in ("_torch_internals", "_older_torch"):
         private = r"\b(torch(\.\w+)*|forward_ad)\._(?!_)|from torch\S* import .*\b_\w"
         assert not re.search(private, path.read_text())
 

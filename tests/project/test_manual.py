@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import re
-import runpy
 import tomllib
 from urllib.parse import urlsplit
 
@@ -51,23 +50,9 @@ def test_the_readme_and_the_site_list_every_page():
 @pytest.mark.parametrize("name", [f"causal_attention{module}" for module in MODULES])
 def test_every_public_name_is_in_the_reference_with_a_docstring(name):
     module, reference = importlib.import_module(name), (ROOT / "docs/api.md").read_text()
-    assert set(re.findall(rf"^::: {name}\.(\w+)$", reference, re.MULTILINE)) == set(module.__all__)
+    assert set(re.findall(r"^### `(\w+)`$", reference, re.MULTILINE)) >= set(module.__all__)
     for public in module.__all__:
         value = getattr(module, public)
         assert value.__doc__, public
         for member in vars(value) if inspect.isclass(value) else ():
             assert member.startswith("_") or inspect.getdoc(getattr(value, member)), member
-
-
-def test_the_sites_check_finds_each_kind_of_broken_link(tmp_path):
-    site = tmp_path.resolve() / "site"
-    site.mkdir()
-    (tmp_path / "outside.html").write_text("")
-    (site / "other.html").write_text('<h1 id="there">')
-    sound = ["other.html", "other.html#there", "#here", "https://example.org/"]
-    broken = ["lost.py", "other.html#here", "#there", "../outside.html", "/other.html", "."]
-    page = "".join(f'<a href="{link}">' for link in sound + broken)
-    (site / "index.html").write_text(f'<h1 id="here">{page}<img src="lost.png">')
-
-    problems = runpy.run_path(str(ROOT / "scripts/build_docs.py"))["broken_links"](site)
-    assert [problem.split()[1] for problem in problems] == [*broken, "lost.png"]

@@ -20,13 +20,23 @@ _KIND = "causal_attention.KVCache"
 class KVCache:
     """Appends each call's keys and values, and attends to all so far.
 
-    At the input's type, results have the same bits as one `attention` call on the whole sequence.
+    In float32 and float64, results are bit-identical to one `attention` call on the whole sequence.
 
     Args:
-        window, keep_first: as in `causal`. Keys that no later query can see are let go, so memory
+        window, keep_first: as in `causal`. Keys that no later query can see are evicted, so memory
             stays bounded.
         dtype: "float16", "bfloat16", "int8" or "int4" stores less than the input. A pair gives one
             type for K and one for V.
+
+    `len(cache)` counts the tokens so far, evicted ones included. The cache reserves a quarter more
+    than it holds, and grows a piece at a time, so it never holds its tokens twice.
+
+    A cache with a window adds that to each call's mask, which then may not have `offset`, `prefix`,
+    bounds or a wider window. Pass a dense mask or a rule as `causal() & mask`. With `keep_first`,
+    the mask may not have `chunk` or `documents` either. Those first keys count from each row's
+    first valid key, so pass `valid` from the first call on. The cache also holds the padding before
+    them, and evicts nothing until every row has a valid key. With a window, an integer cache holds
+    at least 32 keys.
     """
 
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves
@@ -77,7 +87,10 @@ class KVCache:
 
     @in_turn
     def read(self) -> tuple[Array, Array]:
-        """Copies of the keys and values held, in the kind, type and axes that first came."""
+        """Copies of the keys and values held, in the kind, type and axes that first came.
+
+        With a window, these are the `keep_first` first ones and then the recent ones.
+        """
         k, v = self._history.read()
         first = (0,) * (4 - self._history.store.form.rank) if len(k) == 1 else ()
         return k[first], v[first]
@@ -87,6 +100,8 @@ class KVCache:
         """Keeps the first `n` tokens, as when a draft is rejected.
 
         With a window, `n` may lie 64 tokens before the furthest point at which a call has started.
+
+        A cut that needs evicted keys is refused. Memory goes back once half of it is unused.
         """
         n = check_integer(n, "n", 0)
         if n > len(self):

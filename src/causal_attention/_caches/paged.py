@@ -24,6 +24,12 @@ class PagedKVCache:
 
     The pool takes its heads, dims and type from the first call of `attend`. Calls from several
     threads take turns.
+
+    `len(pool)` counts the sequences. CUDA tensors, dense masks and rules are refused.
+
+    Pages behind a sequence's latest window count as free, apart from its `keep_first` keys and what
+    it takes to undo 64 tokens of its latest call. They are reused only when the pool has no others.
+    From then on, a wider window or a cut that needs them is refused.
     """
 
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves

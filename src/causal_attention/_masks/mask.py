@@ -33,6 +33,10 @@ class Mask:
 
     A mask is immutable and copies the arrays it is given. Reuse it across layers: it remembers
     its bounds for the last lengths it met.
+
+    `a & b` shows the pairs that both show, each as it would alone. ALiBi and dropout then take
+    positions from the first mask that names an `offset`. Without one, as with the `from_` methods,
+    query i stands at `i + keys - queries`.
     """
 
     __module__ = "causal_attention"  # pickles name it so, wherever its file moves
@@ -53,7 +57,8 @@ class Mask:
 
         Args:
             start, stop: an integer, (queries,) or (batch, queries), from 0 to the number of keys.
-            expiry: (keys,) or (batch, keys); 0 marks padding.
+            expiry: the first query that no longer sees each key, (keys,) or (batch, keys). 0 marks
+                padding.
         """
         for name, bound in (("start", start), ("stop", stop)):
             if bound is None:
@@ -66,6 +71,8 @@ class Mask:
 
         True is visible, and no causality is added. Hidden tiles cost nothing. Three axes are
         (heads, queries, keys), and a call whose batch they could also mean refuses them.
+
+        Pass `visible[None]` for heads, or `visible[:, None]` for batch rows.
         """
         if callable(visible):
             raise TypeError("visible is a function; expected booleans. Use Mask.from_function")
@@ -111,6 +118,16 @@ class Mask:
             batch, heads: how many the rule tells apart; needed if it reads `b` or `h`. With 1,
                 the first row's or head's pattern serves them all.
             like: an array of the framework and device that the rule wants. By default, NumPy.
+
+        A rule that uses tensors or JAX arrays is mapped over scalars, as in FlexAttention. NumPy
+        has no such mapping, so there a reduction such as `max` needs its axis. A NumPy rule that
+        does more than arithmetic on `i` and `j` is also run on each query alone, on each key alone
+        and on a sample of single pairs, and is refused if any answer differs. That takes several
+        times as long.
+
+        Under a PyTorch tracer, or where a JAX rule captures a traced array, the rule is evaluated
+        whole and the graph holds the dense booleans. A mask made outside the traced function stays
+        compact.
         """
         batch = None if batch is None else check_integer(batch, "batch", 1)
         heads = None if heads is None else check_integer(heads, "heads", 1)
@@ -188,6 +205,11 @@ def causal(
         prefix: every query also sees this many first keys. An integer or one per batch row.
         documents: an id per key, (keys,) or (batch, keys). Only the query's own run of equal ids.
         valid: a boolean per key, same shapes. False keys are padding.
+
+    A key is visible when it is valid, and either lies in the prefix or passes every other rule.
+    `keep_first` has no effect without a window. Three pairs are ambiguous and refused: `chunk` with
+    `keep_first` or `prefix`, and `prefix` with `documents`. With `documents`, `offset` may not put
+    a query past the last key.
     """
     pattern = Pattern(
         window=0 if window is None else min(check_integer(window, "window", 1), OPEN),

@@ -97,7 +97,7 @@ class _Indices:
     def tells_apart(self, rule: Rule, axis: int) -> bool:
         """Whether a rule that has run on index 0 may give another pattern for another b or h."""
 
-        def run_with(replace: "Callable[[Any], Any]") -> None:  # an older Dynamo needs the quotes
+        def run_with(replace: "Callable[[Any], Any]") -> None:  # in quotes for older compilers
             def probe(*indices: Any) -> Any:
                 return rule(*(replace(x) if at == axis else x for at, x in enumerate(indices)))
 

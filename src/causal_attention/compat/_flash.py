@@ -41,6 +41,18 @@ def flash_attn_func(
 
     Returns:
         (batch, queries, heads, dim).
+
+    These hold for all the flash-attn functions:
+
+    - They take CPU tensors, float32 and float64 too. K and V may be narrower than q, and
+      `window_size` may be a tensor.
+    - `lse` includes ALiBi. A query that sees no key gets `-inf`, which merges correctly, where
+      flash-attn gives `+inf`.
+    - Pages may have any size. They are read in place on the CPU, and copied on a GPU or for a
+      gradient.
+    - Lengths and tables are always checked, but for `max_seqlen_q` and `max_seqlen_k` under a
+      tracer.
+    - They compile with `fullgraph=True`, and a replay follows new lengths, tables and windows.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_floats(tensor, name, q, ROWS)

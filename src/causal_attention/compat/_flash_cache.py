@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._arrays import check_integer
 from .._masks import placed
+from .._older_torch import ON_HOST
 from .._plan import Source, reads_in_place
-from .._torch_internals import ON_HOST, has_tangents, is_watched
+from .._torch_internals import has_tangents, is_watched
 from . import _rotary as rotary
 from ._arguments import check_floats, in_pages, read_block_table, read_per_row
 from ._flash import PAGES, ROWS, attend, empty_results, plan_for_pool
@@ -53,7 +54,7 @@ def flash_attn_with_kvcache(
             `cache_seqlens` on. With neither `causal` nor a window, every query is at that position.
         cache_seqlens: an integer or (batch,): where each row's keys end. It is not advanced.
         cache_batch_idx: (batch,), the cache row of each batch row; by default the first ones.
-        cache_leftpad: (batch,), where each row's keys begin.
+        cache_leftpad: (batch,), where each row's keys begin, also with `block_table`.
         block_table: (batch, pages each), the pages of each row in order.
         rotary_interleaved: pairs features 2i and 2i + 1, rather than i and i + rotary dim / 2.
         num_splits: has no effect, as the result does not depend on how keys are shared out.

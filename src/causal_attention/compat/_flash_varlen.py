@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._arrays import check_integer, is_operand
 from .._masks import placed_last, read_edges, within_sequences
+from .._older_torch import ON_HOST
 from .._plan import Options, Source, framework_of, reads_in_place
-from .._torch_internals import ON_HOST, in_forward_mode, outside_graph
+from .._torch_internals import in_forward_mode, outside_graph
 from ._arguments import check_floats, in_pages, read_block_table
 from ._flash import PACKED, PAGES, attend, attend_rows, empty_results, plan_for_pool
 from ._flash_options import as_operand, read_options, window_as_tensor
@@ -48,6 +49,12 @@ def flash_attn_varlen_func(
 
     Returns:
         (total queries, heads, dim).
+
+    Dropout together with `return_attn_probs` breaks a compiled graph. A traced call on pages takes
+    gradients only if it was traced with them, and then copies all that the table has room for.
+
+    `alibi_slopes` for each sequence cost one kernel call for each, on a copy of any pages. Traced
+    with gradients on, they become a (heads, queries, keys) bias.
     """
     check_floats(q, "q", q, PACKED)
     for name, tensor in (("k", k), ("v", v)):

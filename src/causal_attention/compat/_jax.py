@@ -43,6 +43,10 @@ def dot_product_attention(
         local_window_size: how many keys (before, after) its own a query sees, or one for both.
         implementation: None, "xla" or "cudnn", which all run our kernel.
         return_residual: also return the log of each softmax denominator, (batch, queries, heads).
+
+    `is_causal`, `local_window_size` and `key_value_seq_lengths` build no mask. They skip the tiles
+    that they hide, and so do `mask` and a `bias` of only 0 and `-inf`, traced or not. `scale` may
+    be traced, but takes no gradient.
     """
     import jax
     import jax.numpy as jnp
@@ -106,6 +110,9 @@ def flax_attention(
         precision, force_fp32_for_softmax: have no effect, as sums are always float32 or wider.
         module: is sown the weights.
         einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum: are refused.
+
+    Dropout takes Flax's own (queries, keys) pattern, one for each head if `broadcast_dropout` is
+    off, and twice the kernel's work. `sow_weights` works up to 2^28 weights a layer.
     """
     import jax
     import jax.numpy as jnp

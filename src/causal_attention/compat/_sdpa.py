@@ -40,6 +40,14 @@ def scaled_dot_product_attention(
         enable_gqa: lets key and value have fewer heads than query.
 
     The three tensors may instead be jagged nested tensors, (batch, heads, tokens*, dim).
+
+    Those run as packed sequences, and take `is_causal` but no `attn_mask`. The older strided nested
+    layout is refused. The result may have other strides than PyTorch's.
+
+    A mask of booleans, or of floats that are all 0 or `-inf`, is read once, and the tiles that it
+    hides are skipped. `causal_upper_left` and `causal_lower_right` build no mask. Other floats, and
+    all floats under a tracer, are added to every score. Their gradient is fused on the CPU. On a
+    GPU its backward pass holds a few (batch, heads, queries, keys) tensors.
     """
     if attn_mask is None and dropout_p == 0.0 and _need_no_reshaping(query, key, value, enable_gqa):
         return run_plain(query, key, value, TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, scale)  # type: ignore[no-any-return]

@@ -49,7 +49,43 @@ def _outermost_models(module: Any) -> list[Any]:
 
 
 def register() -> None:
-    """Makes `attn_implementation="causal_attention"` available. Calling it again does nothing."""
+    """Makes `attn_implementation="causal_attention"` available. Calling it again does nothing.
+
+    It wraps the `forward` of each model class that is later given our attention, to see each call's
+    packed documents. Models with another attention pass straight through.
+
+    The keywords that a layer passes are treated thus:
+
+    - `scaling`, `dropout`, `softcap`, `s_aux` and `position_bias` are applied, the last two with
+      gradients.
+    - `is_causal` and `sliding_window` apply where the layer has no mask. A layer with neither a
+      mask nor `is_causal` is causal, as in `sdpa`. With several queries and another number of keys,
+      it is refused.
+    - `position_ids`, `cu_seq_lens_q` and `cu_seq_lens_k` keep packed documents apart.
+    - `output_attentions` returns the weights, up to 2^28 a layer. With gradients on, the output is
+      computed from them, densely, so that they get eager attention's gradient.
+    - `indices`, from models that select their keys such as DeepSeek-V3.2, is applied through the
+      4-D mask that comes with it, and is refused without one.
+    - Those that mean nothing to attention, such as `labels` and `use_cache`, are ignored.
+    - Any other that is not None, such as `window_size`, `sinks` or `head_mask`, raises a
+      `ValueError` that names it.
+
+    A packed document starts at each entry of `cu_seq_lens_q` and `cu_seq_lens_k`, and where
+    `position_ids` go back or are the row's least again. At the first token after cached ones, it
+    starts if the position is 0. With positions of time, height and width, all three must be the
+    least again. Padding starts none, and nor do an image's tokens that share a position. Packed
+    rows are refused in these cases:
+
+    - The model builds its mask itself and keeps the documents from its layers, as LayoutLM and
+      MarkupLM do, and DeepSeek-V3.2 with `position_ids` alone.
+    - The model has recurrent, convolutional or compressed layers, as Jamba, Qwen3.5 and DeepSeek-V4
+      have, and gets `position_ids` alone.
+    - A compiled call of one token starts a cache's second document.
+
+    Whatever else joins neighbouring tokens is the model's own code: attention that never calls the
+    kernel, MobileBERT's embeddings, and recurrent layers that are given `seq_idx` or
+    `cu_seq_lens_q`.
+    """
     _check_floors()
     from transformers import AttentionInterface, AttentionMaskInterface
 

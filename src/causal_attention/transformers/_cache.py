@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import cache_utils
 
 from .._caches import History, Saved, check_storage_types, load_histories, save_histories
 from .._torch_internals import outside_graph
@@ -16,12 +15,11 @@ from .._versions import require
 from ._cache_layer import KIND, check_tokens, refuse_tracing
 from ._cache_layer import Layer as Layer  # pickles name it here
 from ._documents import STARTS, TOKENS
+from ._older import CONFIG, DUMMY_LAYER, layer_kinds
 from ._origin import Origin, check_same, describe_config, describe_model
 from ._repeats import check_tokens_are_new
 from ._tokens import tokens_of
 
-_CONFIG = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
-_DUMMY = getattr(cache_utils, "DummyLayer", None)  # without it, such layers are left off the end
 _OURS = ("full_attention", "sliding_attention", "chunked_attention")
 _THEIRS = ("dummy", "conv", "linear_attention")  # they hold no keys
 
@@ -35,6 +33,38 @@ class Cache(transformers.Cache):
     Args:
         config: the model's.
         dtype: as in `KVCache`: "float16", "bfloat16", "int8", "int4", or a pair for K and V.
+
+    It serves greedy and sampled decoding, beams, padding, assisted and prompt-lookup decoding,
+    several turns and chunked prefill, one model call at a time. Each step of a beam search copies
+    it.
+
+    - Sliding and chunked layers hold their window, and show a model the same keys as
+      `DynamicCache`. After `activate_past_recording()`, which assisted decoding calls, they hold
+      everything since the last `crop`.
+    - Shared, convolutional and linear-attention layers are served. Latent attention, other models
+      that compute with the cache, `output_attentions` and layers that are compiled one by one are
+      served from a copy at each step.
+    - `layers[i].keys` and `.values` are tensors that you may write to or replace, as eviction tools
+      do. The cache holds them beside its own storage until that layer's next step, and an integer
+      cache rounds a changed layer again. Writing to what `update` returns raises.
+    - Gradients pass through a cache without `dtype`, which then copies itself at each step. With
+      `dtype`, the backward pass is refused.
+    - Under `torch.compile`, a call with this cache runs uncompiled, since its graph would break in
+      every layer. To compile decoding, use transformers' static cache.
+    - A refusal, an error in the model or Ctrl-C leaves every layer as it was. A recurrent state
+      that has changed cannot be put back, so the cache then refuses calls until `reset()`.
+    - It refuses other attention implementations, encoder-decoder models, and hybrid, indexed and
+      compressed layers.
+
+    Where it cannot be cut back, `generate` empties it and reads the whole prompt again. That
+    happens if a window has evicted keys that would be needed, with a recurrent state, in assisted
+    or prompt-lookup decoding, and if a prompt with images or sound does not simply continue the
+    cache. It is left as it is if `position_ids` or a longer `attention_mask` say that the prompt
+    follows it.
+
+    A cache that does not know its tokens, such as one from an old file, is taken for the start of
+    the prompt. `generate` then refuses a prompt that is no longer than the cache, and assisted and
+    prompt-lookup decoding, since those would feed tokens twice.
     """
 
     __module__ = "causal_attention.transformers"  # pickles name it so, wherever its file moves
@@ -43,7 +73,7 @@ class Cache(transformers.Cache):
     _is_torn = False  # a call failed after it had changed a recurrent state
 
     def __init__(self, config: Any, *, dtype: Any = None) -> None:
-        if not isinstance(config, _CONFIG):
+        if not isinstance(config, CONFIG):
             raise TypeError(f"config is a {type(config).__name__}; expected model.config")
         if config.is_encoder_decoder:
             raise ValueError(
@@ -52,7 +82,7 @@ class Cache(transformers.Cache):
         self._config = config.get_text_config(decoder=True)
         types = check_storage_types(dtype)
         layers: list[Any] = []
-        for kind, sizes in _layer_kinds(self._config):
+        for kind, sizes in layer_kinds(self._config):
             if kind in _OURS:
                 layers.append(Layer(History(types, sizes.get("sliding_window") or 0)))
             elif kind in _THEIRS:
@@ -125,7 +155,10 @@ class Cache(transformers.Cache):
         ]
 
     def save(self, path: Any) -> None:
-        """Writes a safetensors file, whole or not at all, that any CPU and later release opens."""
+        """Writes a safetensors file, whole or not at all, that any CPU and later release opens.
+
+        A cache with packed documents or a recurrent state is refused. Pickle those.
+        """
         starts = getattr(self, STARTS, None)
         if starts is not None and starts[:, : self.get_seq_length()].any():
             raise ValueError(
@@ -133,7 +166,7 @@ class Cache(transformers.Cache):
                 "expected one document in each row. Pickle it instead"
             )
         for index, layer in enumerate(self.layers):
-            if not isinstance(layer, Layer) and type(layer) is not _DUMMY:
+            if not isinstance(layer, Layer) and type(layer) is not DUMMY_LAYER:
                 raise ValueError(
                     f"layer {index} holds a recurrent state, which cannot be saved; "
                     "expected attention layers alone"
@@ -149,7 +182,7 @@ class Cache(transformers.Cache):
     def load(cls, path: Any, config: Any = None) -> "Cache":
         """The cache that `save` wrote. Another model is refused: by `config`, or on first use."""
         histories, origin, tokens = load_histories(path, KIND)
-        layers = [Layer(x) if x else _DUMMY and _DUMMY() for x in histories]
+        layers = [Layer(x) if x else DUMMY_LAYER and DUMMY_LAYER() for x in histories]
         while layers and layers[-1] is None:
             layers.pop()
         if config is None:
@@ -157,7 +190,7 @@ class Cache(transformers.Cache):
             cache._config = None
         else:
             cache = cls(config)
-            layers += [x for x in cache.layers[len(layers) :] if type(x) is _DUMMY]
+            layers += [x for x in cache.layers[len(layers) :] if type(x) is DUMMY_LAYER]
             if _windows(cache.layers) != _windows(layers):
                 raise ValueError(
                     f"{path} has layers with the windows {_windows(layers)}; "
@@ -214,7 +247,7 @@ class Cache(transformers.Cache):
         return known if known is None else tokens_of(self, len(known), length).contiguous()
 
     def _recurrent_lengths(self) -> list[int | None]:
-        theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not _DUMMY)
+        theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not DUMMY_LAYER)
         return [int(x.get_seq_length()) if hasattr(x, "get_seq_length") else None for x in theirs]
 
     def _change_all(self, change: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -250,21 +283,6 @@ def _attributes_of(layer: Any) -> dict[str, Any]:
         else x
         for name, x in vars(layer).items()
     }
-
-
-def _layer_kinds(config: Any) -> list[tuple[str, dict[str, Any]]]:
-    if _DUMMY is not None:
-        return list(zip(*cache_utils.get_layer_types_and_kwargs(config), strict=True))
-    windows = {
-        "sliding_attention": getattr(config, "sliding_window", None),
-        "chunked_attention": getattr(config, "attention_chunk_size", None),
-    }
-    usual = next((kind for kind in windows if windows[kind]), "full_attention")
-    if hasattr(config, "layers_block_type"):  # such a model has a cache class of its own
-        usual = "hybrid"
-    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-    own = len(kinds) - getattr(config, "num_kv_shared_layers", 0)
-    return [(kind, {"sliding_window": windows.get(kind)}) for kind in kinds[:own]]
 
 
 def _windows(layers: list[Any]) -> list[int | None]:

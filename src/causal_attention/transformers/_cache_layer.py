@@ -13,12 +13,10 @@ from .._caches import History, check_rows
 from .._plan import BLOCK_KEYS
 from .._shapes import check_arrays
 from .._torch_internals import is_recording, outside_graph
-from .._versions import at_least
 from ._cached import CachedPair, WriteGuard, as_tensor, detached
+from ._older import CROPS_UNANNOUNCED, count_queries
 
 KIND = "causal_attention.transformers.Cache"
-# Older releases tell `crop` the length to keep, and give no notice that it will be called.
-_CROPS_UNANNOUNCED = not at_least("transformers", "5.15")
 
 
 class _Tensors(NamedTuple):
@@ -146,14 +144,12 @@ class Layer(cache_utils.CacheLayerMixin):
         source = functools.partial(history.source, first_key - hidden)
         read = functools.partial(self._guard.watch, history.read, first_key)
         self._pairs.add(pair := CachedPair(source, read, hidden=hidden))
-        self.state = State(after, None, None, history if _CROPS_UNANNOUNCED else None)
+        self.state = State(after, None, None, history if CROPS_UNANNOUNCED else None)
         return pair.stand_ins(key_states, value_states, history.length - first_key)
 
     def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        if isinstance(query_length, Tensor):  # up to transformers 5.3, the queries' positions
-            query_length = query_length.shape[0]
         first_key = self._first_key()
-        return self.get_seq_length() - first_key + query_length, first_key
+        return self.get_seq_length() - first_key + count_queries(query_length), first_key
 
     def get_seq_length(self) -> int:
         history, tensors, *_ = self.state
@@ -170,7 +166,7 @@ class Layer(cache_utils.CacheLayerMixin):
     def crop(self, tokens_to_remove: int) -> None:
         request = f"crop({tokens_to_remove}) comes without activate_past_recording()"
         before = self.history
-        if _CROPS_UNANNOUNCED and tokens_to_remove >= 0:
+        if CROPS_UNANNOUNCED and tokens_to_remove >= 0:
             tokens_to_remove = min(tokens_to_remove - before.length, 0)
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}; expected 0 or less")

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import transformers
 
+from .._older_torch import COMPILES_IDENTITY
 from .._torch_internals import assert_in_graph, is_recording
 from .._usage import pass_on
-from .._versions import at_least
 from ._documents import STARTS, Packing, find_starts, follow_cache_rows, may_restart
 from ._model_mask import ModelMask
 from ._recording import check_weights_can_be_recorded
@@ -27,7 +27,6 @@ _WITH_STATE = (
     "compressed_sparse_attention", "conv", "heavily_compressed_attention", "hybrid",
     "hybrid_sliding", "linear_attention", "mamba",
 )  # fmt: skip
-_GRAPHS_COMPARE_CONFIGS = at_least("torch", "2.13")
 _OTHER_SEQUENCE = ("encoder_hidden_states", "cross_attention_states")
 
 
@@ -234,7 +233,7 @@ def _is_decoder_of(config: Any, outer: ModelCall) -> bool:
 
 
 def _is_same(config: Any, other: Any) -> bool:
-    if _GRAPHS_COMPARE_CONFIGS or not torch.compiler.is_dynamo_compiling():
+    if COMPILES_IDENTITY or not torch.compiler.is_dynamo_compiling():
         return config is other
     return bool(config.model_type == getattr(other, "model_type", None))
 

@@ -88,14 +88,6 @@ def _eager_parameters(module_name: str) -> frozenset[str]:
     return frozenset(inspect.signature(eager).parameters if eager else ())
 
 
-def scale_of(module: Any, dim: int) -> float | None:
-    """Older releases of GPT-2 and its kin leave their scale to eager attention."""
-    if not hasattr(module, "scale_attn_by_inverse_layer_idx"):
-        return None
-    scale: float = dim**-0.5 if module.scale_attn_weights else 1.0
-    return scale / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else scale
-
-
 def says_causal(module: Any, queries: int, keys: int) -> bool:
     """For a layer with no mask: the module's `is_causal`, which `sdpa` takes as true if absent.
 

@@ -20,8 +20,9 @@ from .._torch_internals import is_watched, outside_graph
 from ._cached import Cached, as_tensor, pair_of
 from ._calls import check_no_documents_are_lost, note_attention, takes_text
 from ._documents import Packing, check_edges, find_starts, may_restart
-from ._keywords import HARMLESS, check_unimplemented, says_causal, scale_of, selection_mask
+from ._keywords import HARMLESS, check_unimplemented, says_causal, selection_mask
 from ._model_mask import ModelMask
+from ._older import scale_of
 from ._recording import records_weights
 
 # What continuous batching tells its cache, which has used them by the time that a layer attends.

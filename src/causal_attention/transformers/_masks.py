@@ -10,16 +10,15 @@ from transformers import masking_utils
 from .._arrays import traceable
 from .._masks import EVERY_KEY, Mask, bidirectional, causal, with_padding
 from .._masks.tensors import split_dense
+from .._older_torch import COMPILES_SOLVER
 from .._torch_internals import compiles_one_graph, exports_to_onnx, is_watched
-from .._versions import at_least
 from . import _rules as rules
 from ._calls import current_call
 from ._documents import Packing, find_starts, own_run, with_length
 from ._expressions import Rule, UnreadableError
 from ._model_mask import ModelMask
+from ._older import TAKES_POSITIONS
 
-_TAKES_POSITIONS = not at_least("transformers", "5.4")
-_SOLVES_IN_GRAPH = at_least("torch", "2.13")
 # These only let other implementations do without a mask.
 _HINTS = ("allow_is_causal_skip", "allow_is_bidirectional_skip", "local_size", "config")
 
@@ -117,7 +116,7 @@ def mask_for_model(**keywords: Any) -> ModelMask | Tensor:
 
 def _read_request(keywords: dict[str, Any]) -> Request:
     given = {name: keywords[name] for name in _UNDERSTOOD if keywords.get(name) is not None}
-    if (indices := given.get("cache_position")) is not None:  # up to transformers 5.3
+    if (indices := given.get("cache_position")) is not None:  # see `TAKES_POSITIONS`
         given.update(q_length=indices.shape[0], device=indices.device)
         if _are_consecutive(indices):
             # A static cache allows no skip, and needs its offset as an array.
@@ -151,7 +150,7 @@ def _mask_of(request: Request) -> tuple[Mask, bool]:
     if span is None and torch.compiler.is_dynamo_compiling():
         if _may_leave_graph():
             return _mask_outside_graph(request)  # type: ignore[no-any-return]
-        if not _SOLVES_IN_GRAPH:
+        if not COMPILES_SOLVER:
             return _dense_instead(request, "fullgraph=True needs PyTorch 2.13 to solve its rule")
     if span is None and exports_to_onnx():
         span = rules.band_of(request.mask_function)
@@ -211,7 +210,7 @@ def _dense_instead(request: Request, reason: str) -> tuple[Mask, bool]:
 
 def _dense_mask(request: Request) -> Mask:
     queries: dict[str, Any] = {"q_length": request.q_length, "q_offset": request.q_offset}
-    if _TAKES_POSITIONS:
+    if TAKES_POSITIONS:
         queries = {"cache_position": request.locate_queries()[0]}
     dense = masking_utils.sdpa_mask(
         batch_size=request.batch_size, kv_length=request.kv_length, kv_offset=request.kv_offset,

@@ -6,13 +6,13 @@ import sys
 
 import torch
 
-from .._versions import at_least
+from ._older import HAS_COLLECTOR
 
 _MODULE, _NAME = "transformers.utils.output_capturing", "_active_collector"
 _collector = None
 with contextlib.suppress(ImportError, AttributeError):
     _collector = getattr(importlib.import_module(_MODULE), _NAME)
-_IS_LOST = _collector is None and at_least("transformers", "5.2")
+_IS_LOST = _collector is None and HAS_COLLECTOR
 
 
 def check_weights_can_be_recorded() -> None:

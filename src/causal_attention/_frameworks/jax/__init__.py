@@ -15,7 +15,8 @@ from ..._usage import is_counting
 from .. import numpy
 from . import derivatives
 from .calls import Operands, flatten
-from .sharding import has_explicit_axes, type_of, varying_alike
+from .older import explicit_axes, type_of
+from .sharding import varying_alike
 
 xp = jnp
 
@@ -70,7 +71,7 @@ def attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
 def _attend(plan: Plan, q: Array, source: Source, want_lse: bool) -> Any:
     operands = flatten(plan, q, source)
     call = functools.partial(_compiled, plan.weights_only, want_lse)
-    if any(map(has_explicit_axes, jax.tree.leaves(operands))):
+    if any(map(explicit_axes, jax.tree.leaves(operands))):
         # The kernel takes whole arrays. XLA gathers them, and the result is shared out as q is.
         sharding = type_of(q).sharding
         rows = jax.sharding.PartitionSpec(*sharding.spec[:3])

@@ -13,7 +13,7 @@ from . import calls
 from .calls import Operands
 from .ffi import Arrays
 from .linear import linear
-from .sharding import type_of
+from .older import type_of
 from .terms import terms_of
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._call import Gradients, Plan
-from ..._torch_internals import ON_HOST, exports_to_onnx, has_tangents, outside_graph
+from ..._older_torch import ON_HOST
+from ..._torch_internals import exports_to_onnx, has_tangents, outside_graph
 from . import devices, onnx
 from .derivatives import attention_stage, gradients_stage, inputs_of, save, saved
 from .devices import empty_like_q, sum_type

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn import attention as registry
 
+from ..._older_torch import HAS_REGISTRY
 from ..._torch_internals import (
     FUSED_BACKWARD,
     FUSED_FORWARD,
@@ -29,7 +30,6 @@ from ..._versions import require
 from . import eager, fused, layer
 
 NAME = "causal_attention"
-_HAS_REGISTRY = hasattr(registry, "restore_flash_attention_impl")
 # For every device. With a kernel for one device, `torch.export` would stop decomposing it.
 _COMPOSITE = "CompositeImplicitAutograd"
 
@@ -79,11 +79,35 @@ def activate() -> Activation:
     """Runs PyTorch's CPU attention on our kernel, in every thread, until `deactivate`.
 
     A call that we cannot serve, or would serve more slowly, runs PyTorch's own code.
+
+    It serves these calls:
+
+    - Eager SDPA with any mask, forward and backward. The result has PyTorch's strides. Dropout
+      takes PyTorch's own draw, one for every weight, and its second derivative builds the weights.
+    - SDPA under a tracer or an activation checkpoint, where PyTorch would fuse it: on four axes,
+      with no dropout, a V as wide as K, and no mask that needs a gradient.
+    - `nn.MultiheadAttention` with `need_weights=False`, and `nn.Transformer`'s layers. Their
+      inference path gives what training does: a float mask is added, at any size, and a query that
+      sees no key gets zeros.
+
+    It leaves these to PyTorch:
+
+    - A call under 2^16 in batch x heads x queries x keys x dim, and head sizes above 1,024.
+    - A half type from 16 queries on a CPU with AMX for it, since we have no product for those
+      units.
+    - `need_weights=True`, nested tensors, `sdpa_kernel(SDPBackend.MATH)` and other devices.
+
+    Where a float mask such as -1e9 covers a whole row, the gradient is that of `SDPBackend.MATH`.
+    That of PyTorch's fused kernel is too large there, by the number of keys.
+
+    Once `compat` is imported,
+    `torch.nn.attention.activate_flash_attention_impl("causal_attention")` does the same as this
+    function, but replaces any other active implementation.
     """
     require("activate")
     with _lock:
         activation = Activation(_library is not None)
-        if _HAS_REGISTRY and registry.current_flash_attention_impl() is None:
+        if HAS_REGISTRY and registry.current_flash_attention_impl() is None:
             registry.activate_flash_attention_impl(NAME)
         else:  # the registry holds one at a time, and a GPU's must not be put out
             _install()
@@ -93,7 +117,7 @@ def activate() -> Activation:
 def deactivate() -> None:
     """Gives PyTorch its own kernels back. A pending backward pass stays right."""
     with _lock:
-        if _HAS_REGISTRY and registry.current_flash_attention_impl() == NAME:
+        if HAS_REGISTRY and registry.current_flash_attention_impl() == NAME:
             registry.restore_flash_attention_impl()
         _Installed().remove()
 
@@ -153,5 +177,5 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
     return kernel
 
 
-if _HAS_REGISTRY:
+if HAS_REGISTRY:
     registry.register_flash_attention_impl(NAME, register_fn=_install)

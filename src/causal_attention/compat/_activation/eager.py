@@ -47,7 +47,9 @@ def attend(
         return "dropout with a mask that needs a gradient"
     out = _sdpa.attend(_as_unfused, *arguments, **keywords)
     # PyTorch's result is then contiguous, and the caller may write to it.
-    return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    return (
+        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    )
 
 
 def _reason_to_pass_on(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._torch_internals import cpu_capabilities
+from ..._older_torch import cpu_capabilities
 
 _LEAST_WORK = 2**16  # multiply-adds of one product; a smaller call takes less time than our Python
 _LEAST_ROWS = 16  # of a KV head. With fewer, time goes by the bytes of K and V
