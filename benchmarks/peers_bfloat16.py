@@ -1,6 +1,6 @@
 """Other CPU attention kernels on bfloat16 tensors. Two take part only where they are installed.
 
-zentorch: pip install --no-deps zentorch deprecated wrapt
+zentorch: pip install --no-deps "zentorch==2.13.*" deprecated wrapt
 ggml:     run under scripts/test-llama-cpp.sh, which says where its libraries are
 """
 

@@ -14,8 +14,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "api.md"
 OPENING = """# API reference
 
-Every public name, with its corner cases. `help(name)` gives the same text: `make format` writes this
-page from the docstrings. An array is one of NumPy, PyTorch or JAX."""
+Every public name, with its corner cases. `help(name)` gives the same text: `make format` writes
+this page from the docstrings. An array is one of NumPy, PyTorch or JAX."""
 # For each module: where to start, and its names in reading order.
 MODULES = {
     "": (
@@ -46,7 +46,7 @@ MODULES = {
     ),
 }
 MADE_BY_FUNCTIONS = ("Activation", "Mask", "Report", "Explanation")
-INTERNAL = ("causal_attention.learn.checking.report.Report.of",)
+INTERNAL = ("of", "update", "max_cache_len")  # methods for our own code, or for transformers'
 STARS = {"variadic positional": "*", "variadic keyword": "**"}
 
 
@@ -84,7 +84,7 @@ def describe(item: Any) -> Iterator[str]:
         yield f"`{item.name}{signature(item)}`"
     yield from paragraphs(item)
     for name, member in item.members.items() if item.is_class else ():
-        if not name.startswith("_") and member.docstring and member.path not in INTERNAL:
+        if not name.startswith("_") and member.docstring and name not in INTERNAL:
             yield f"**`{item.name}.{name}{signature(member) if member.is_function else ''}`**"
             yield from paragraphs(member)
 

@@ -96,6 +96,7 @@ INLINE void load_byte_pairs(const char* low, const char* high, Vec<Pair> (&pairs
   pairs[0] = (Vec<Pair>)_mm256_unpacklo_epi16(a, b),
   pairs[1] = (Vec<Pair>)_mm256_unpackhi_epi16(a, b);
 #else
+  pairs[0] = pairs[1] = Vec<Pair>{};
   UNROLL for (int i = 0; i < 2 * kWidth; ++i) {
     const auto half = [&](const char* bytes)
                           INLINE_LAMBDA { return static_cast<std::int8_t>(bytes[i]); };

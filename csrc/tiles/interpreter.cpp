@@ -133,11 +133,13 @@ void Interpreter<T>::execute(const Instruction& instruction, const Panel<T>& pan
     each([=] { return found; });
   };
   const auto rounded = [](V x, auto narrow) INLINE_LAMBDA {
-    Vec<float> floats = {};
-    UNROLL for (int i = 0; i < kLanes<T>; ++i) floats[i] = static_cast<float>(x[i]);
-    floats = narrow(floats);
-    UNROLL for (int i = 0; i < kLanes<T>; ++i) x[i] = floats[i];
-    return x;
+    float floats[kLanes<float>] = {};
+    T wide[kLanes<T>];
+    store(wide, x);
+    std::copy_n(wide, kLanes<T>, floats);
+    store(floats, narrow(load(floats)));
+    std::copy_n(floats, kLanes<T>, wide);
+    return load(wide);
   };
 
   switch (instruction.operation) {

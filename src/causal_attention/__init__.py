@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._threads import get_num_threads, set_num_threads
     from ._usage import usage
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "KVCache",

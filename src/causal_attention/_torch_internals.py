@@ -109,7 +109,7 @@ _FOR_ACTIVATE = (
 )
 _activation = tuple(map(_private, _FOR_ACTIVATE))
 _saving_hooks, _backward_pass, unregister, _choose_kernel = _activation
-_FLASH = int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+_FLASH = torch.nn.attention.SDPBackend.FLASH_ATTENTION.value
 
 
 def check_activation() -> None:

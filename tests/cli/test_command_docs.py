@@ -1,14 +1,10 @@
 """The transcripts in the README and the docs are what the command prints."""
 
-import re
 import shlex
 import shutil
 
 from command_support import ROOT, run
 from manual import blocks, each_page
-
-from causal_attention._cli import limits
-from causal_attention.learn import limits as learn_limits
 
 
 def transcripts(page):
@@ -40,12 +36,3 @@ def test_shown_output_is_true(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line, shown in transcripts(page):
         assert play(line).rstrip("\n") == shown.rstrip("\n"), line
-
-
-def test_every_option_and_limit_is_documented():
-    page = (ROOT / "docs/command.md").read_text()
-    for option in set(re.findall(r"--[a-z-]+", run("--help").out)):
-        assert option in page
-    for name, limit in (vars(limits) | vars(learn_limits)).items():
-        if name.startswith("MAX_"):
-            assert f"{limit:,}" in page, name

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import causal_attention as ca
 from causal_attention import compat
-from causal_attention.compat._activation import fused, unfused
+from causal_attention.compat._activation import worth
 
 TOKENS, REAL = 8, 5
 VALID = torch.arange(TOKENS) < REAL
@@ -105,9 +105,9 @@ def test_jagged_tensors(route):
     [("backward", True), ("backward", False), ("second derivative", False)],
 )
 def test_the_calls_that_activate_serves(route, is_fused, dropout, monkeypatch):
-    for module in (fused, unfused):
-        monkeypatch.setattr(module, "is_worth_it", lambda *_: True)
-    with compat.activate():
+    monkeypatch.setattr(worth, "_LEAST_WORK", 0)
+    with compat.activate() as activation:
         assert_padding_is_ignored(
             route, lambda x: sdpa(*[x if is_fused else x[0]] * 3, HIDING[None], dropout)
         )
+    assert activation.served

@@ -19,6 +19,7 @@ REFUSES = {
     "_top_saved_tensors_default_hooks": "activate",
     "_current_graph_task_id": "activate",
     "_destroy": "activate",
+    "_fused_sdp_choice": "activate",
     "_get_dispatch_mode": "a cache under a mode",
     "_TorchDispatchModeKey": "a cache under a mode",
     "_dispatch_tls_is_dispatch_key_excluded": "forward mode",

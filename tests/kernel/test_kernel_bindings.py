@@ -38,7 +38,7 @@ def call(pass_name, **changes):
         return kernel.forward(*first, pick("out", "lse", "stats"), 2, None, share_nothing, 0)
     gradients = pick(*(f"grad_{name}" for name in Gradients._fields))
     rest = pick("out", "stats"), pick("grad_out", "grad_lse"), gradients
-    return kernel.backward(*first, *rest, 2, None, share_nothing)
+    return kernel.backward(*first, *rest, 2, None, share_nothing, 0)
 
 
 V_BLOCKS = Blocks(zeros(1, 1, 1, 32 * (8 + 2), dtype=np.uint8), "int8", 8)

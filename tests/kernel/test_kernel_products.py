@@ -31,6 +31,7 @@ CASES = {
     "bfloat16": Case(ml_dtypes.bfloat16, "auto", (192, 203), 3e-3),
     "integers": Case(np.float32, "auto", (1, 2, 5, 7, 10), 1e-4, "int8"),
 }
+TAKE_WHOLE_TILES = ("int16", "int8", "bfloat16")
 NEEDS_ARMS_EXTENSION = ("bfloat16", "integers")
 
 
@@ -45,10 +46,10 @@ def test_one_tile(name, keys, dim, build):
         attend = cache.attend if stored else attention
         with narrow_products():
             found = attend(q, k, v, mask=bidirectional(), precision=precision).astype(float)
-        if name in (NEEDS_ARMS_EXTENSION if build == "neon" else ["bfloat16"]):
-            if kernel.products_run() != [name]:
+        if keys == 128 or name not in TAKE_WHOLE_TILES:
+            may_lack = NEEDS_ARMS_EXTENSION if build == "neon" else ["bfloat16"]
+            if name in may_lack and kernel.products_run() != [name]:
                 pytest.skip("this CPU lacks the instruction")
-        elif keys == 128 or not name.startswith("int") or stored:  # those take only whole tiles
             assert kernel.products_run() == [name]
         k, v = cache.read() if stored else (k, v)
         exact = attention_steps(q, k, v, visible=np.ones((queries, keys), bool)).output

@@ -9,7 +9,8 @@ import sys
 import pytest
 from llama_support import RUN, counted, run
 
-from causal_attention._llama_cpp import HOST, Tally
+from causal_attention._llama_cpp import HOST
+from causal_attention._usage import Tally
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="--run needs Linux")
 

@@ -15,12 +15,12 @@ from .._llama_cpp import HOST, precision_number
 from .._precision import set_precision
 from .._usage import Tally, Usage
 from .messages import CommandError, print_aside, report
-from .script import Script
+from .script import UsersScript
 
 _PR_SET_PDEATHSIG = 1
 
 
-def launch(argv: Sequence[str]) -> int | Script:
+def launch(argv: Sequence[str]) -> int | UsersScript:
     """Returns the program's exit status, as a shell gives it, or a script that is still to run."""
     split = argv.index("--run")
     _set_precision(argv[:split])
@@ -28,7 +28,7 @@ def launch(argv: Sequence[str]) -> int | Script:
         raise CommandError("--run needs a PROGRAM, such as train.py or llama-server (see --help)")
     name, *arguments = argv[split + 1 :]
     if name.lower().endswith(".py"):
-        return Script(name, arguments)
+        return UsersScript(name, arguments)
     program = _find(name)
     # Older releases of llama-bench, unlike the other programs, leave flash attention off.
     if Path(name).name == "llama-bench" and not {"-fa", "--flash-attn"} & set(arguments):

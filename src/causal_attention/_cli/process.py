@@ -14,7 +14,7 @@ from .messages import CommandError, discard_unwritten, report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .script import Script
+    from .script import UsersScript
 
 _BAD_INPUT = 2
 _CLOSED_PIPE = 141  # as a shell reports SIGPIPE
@@ -26,7 +26,7 @@ def run_to_status(argv: Sequence[str] | None) -> int:
     return found if isinstance(found, int) else found.run()  # a script's failures are its own
 
 
-def _answered(argv: Sequence[str]) -> "int | Script":
+def _answered(argv: Sequence[str]) -> "int | UsersScript":
     try:
         if "--run" in argv:  # before NumPy starts threads, which would take the program's signals
             with _loading():

@@ -21,7 +21,7 @@ from .messages import CommandError, print_aside, report
 _INTERRUPTED = 130
 
 
-class Script:
+class UsersScript:
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self._argv, self._path = [name, *arguments], os.path.abspath(name)
         try:
@@ -59,7 +59,7 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 
     _is_looking = False
 
-    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> Any:
         if name != "torch" or self._is_looking:
             return None
         self._is_looking = True

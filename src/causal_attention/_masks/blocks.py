@@ -43,8 +43,9 @@ def read_block_mask(given: Any, queries: int, keys: int) -> BlockTables:
     return BlockTables(tables, given.BLOCK_SIZE, given.mask_mod)
 
 
-def from_blocks(given: BlockTables, batch: int, heads: int, queries: int, keys: int) -> Mask:
+def from_blocks(given: BlockTables, sizes: tuple[int, ...]) -> Mask:
     """For a call of these sizes. The rule runs anew each time, since what it reads may change."""
+    batch, heads, queries, keys = sizes
     if not batch * heads * queries * keys:
         return Mask.from_dense(np.zeros((1, 1), bool))
     blocks = _kinds_of_blocks(given, batch, heads, queries, keys)

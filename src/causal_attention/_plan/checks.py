@@ -38,7 +38,7 @@ def check_options(
     if mask is None:
         mask = PLAIN_CAUSAL
     elif type(mask) is not Mask and is_block_mask(mask) and not torch_is_watched():
-        mask = from_blocks(read_block_mask(mask, queries, keys), batch, heads, queries, keys)
+        mask = from_blocks(read_block_mask(mask, queries, keys), (batch, heads, queries, keys))
     else:
         check_is_mask(mask)
         check_fit(mask, batch, queries, keys, heads)

@@ -86,7 +86,7 @@ def _then_ours(make_cache: Any) -> Any:
 
 
 def _cut_back(model: Any, given: dict[str, Any]) -> None:
-    cache = next((given[x] for x in _CACHE_KEYWORDS if given.get(x) is not None), None)
+    cache: Any = next((given[x] for x in _CACHE_KEYWORDS if given.get(x) is not None), None)
     ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
     mask = given.get("attention_mask")
     # Positions of the caller's own, or a longer mask, say that the prompt follows the cache.

@@ -16,7 +16,7 @@ HAS_COLLECTOR = at_least("transformers", "5.2")
 TAKES_POSITIONS = not at_least("transformers", "5.4")
 # 5.15: `crop` is announced, and told how many tokens to remove, in place of how many to keep.
 CROPS_UNANNOUNCED = not at_least("transformers", "5.15")
-# 5.27: a layer that shares another's keys has a place in the cache. Before, it was left off the end.
+# 5.27: a layer that shares another's keys has a place in the cache. Before, it was left out.
 DUMMY_LAYER = getattr(cache_utils, "DummyLayer", None)
 
 

@@ -13,7 +13,7 @@ from ..._torch_internals import is_batched, is_watched
 
 def attend(plan: Plan, q: Tensor, source: Source) -> Tensor:
     # PyTorch's own draw. A pass that we leave to it then drops the weights that we would.
-    kept_share = 1 - plan.options.dropout
+    kept_share: float = 1 - plan.options.dropout
     survives = q.new_empty((*q.shape[:3], plan.keys), dtype=torch.bool).bernoulli_(kept_share)
     plan = plan.with_options(dropout=0.0)
     shown = split_dense(survives, plan.queries, plan.keys)[0]

@@ -80,7 +80,7 @@ def flex_attention(
         rule = None if tables is None else trace(tables.rule, "mask_mod", _INDICES)
         out, lse, stats = operators.attend(q, k, v, (traced, rule), tables, scale)
     else:
-        mask = EVERY_KEY if tables is None else from_blocks(tables, *q.shape[:3], k.shape[2])
+        mask = EVERY_KEY if tables is None else from_blocks(tables, (*q.shape[:3], k.shape[2]))
         captured = traced.captured if traced else ()
         out, lse, stats = passes.Attend.apply(passes.Job(mask, scale, traced), q, k, v, *captured)
 

@@ -12,7 +12,7 @@ from ..._library import kernel
 from ..._plan import ScoreProgram
 from .derivatives import differentiate
 from .lowering import OUTCOME, SCORES, WEIGHTS, Lowered
-from .values import Value
+from .values import Term
 
 _OPERATIONS = {name: number for number, name in enumerate(kernel.score_operations())}
 _MOST_REGISTERS = 1024
@@ -41,14 +41,14 @@ def assemble(lowered: Lowered, sums: torch.dtype, backward: bool) -> tuple[Score
             table = _flat(found.detach().to(kind))
         tables.append(table)
         gradients.append(np.zeros(table.size) if backward and lowered.learned[place] else None)
-    return ScoreProgram(*codes, tuple(tables), tuple(gradients)), gradients
+    return ScoreProgram(codes[0], codes[1], tuple(tables), tuple(gradients)), gradients
 
 
 def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.resolve_neg().contiguous().view(-1).numpy()
 
 
-def _code(results: dict[int, Value], additions: list[Value], floats: np.dtype) -> np.ndarray:
+def _code(results: dict[int, Term], additions: list[Term], floats: np.dtype) -> np.ndarray:
     """Rows of csrc/score_program.hpp's Instruction, which leave each result in its tile."""
     graph = next(iter(results.values())).graph
     last_use = {x: float("inf") for x in results.values()} | dict.fromkeys(additions, 0)
@@ -58,7 +58,7 @@ def _code(results: dict[int, Value], additions: list[Value], floats: np.dtype) -
                 last_use.setdefault(operand, value.number)
 
     rows: list[list[Any]] = []
-    registers: dict[Value, int] = {}
+    registers: dict[Term, int] = {}
     free: list[int] = []
     count = WEIGHTS + 1
     for value in sorted(last_use, key=lambda x: x.number):

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from .lowering import OUTCOME, SCORES, WEIGHTS, Lowered
-from .values import Value
+from .values import Term
 
 
-def _share(is_chosen: Value, is_tied: Value, grad: Value) -> Value:
+def _share(is_chosen: Term, is_tied: Term, grad: Term) -> Term:
     return is_tied.select(grad * 0.5, is_chosen.select(grad, 0.0))
 
 
 # For each operand, its gradient from (the result's gradient, the result, the operands).
-_RULES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
+_RULES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
     "select": (None, lambda g, y, c, *_: c.select(g, 0.0), lambda g, y, c, *_: c.select(0.0, g)),
     "add": (lambda g, *_: g, lambda g, *_: g),
     "subtract": (lambda g, *_: g, lambda g, *_: -g),
@@ -52,11 +52,11 @@ _RULES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
 }
 
 
-def differentiate(lowered: Lowered) -> tuple[Value, list[Value]]:
+def differentiate(lowered: Lowered) -> tuple[Term, list[Term]]:
     """The gradient of the score that it took, and an `add_to` for each read of a learned tensor."""
     graph = lowered.graph
-    moving: list[Value] = []  # the floats that depend on something with a gradient
-    grads: dict[Value, Any] = {}
+    moving: list[Term] = []  # the floats that depend on something with a gradient
+    grads: dict[Term, Any] = {}
     for value in graph.values.values():
         is_learned = value.operation == "load" and lowered.learned[value.detail]
         follows = value.operation in _RULES and any(x in grads for x in value.operands)

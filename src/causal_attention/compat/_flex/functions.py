@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .values import Value
+from .values import Term
 
 KEYWORDS = (
     "alpha", "beta", "condition", "end", "exponent", "input", "mask", "max", "min",
@@ -16,11 +16,11 @@ KEYWORDS = (
 )  # fmt: skip
 
 
-def _trunc(x: Value) -> Value:
+def _trunc(x: Term) -> Term:
     return x if x.span else (x < 0).select(-(-x).apply("floor"), x.apply("floor"))
 
 
-def _round(x: Value) -> Value:
+def _round(x: Term) -> Term:
     """Ties go to even."""
     if x.span:
         return x
@@ -29,36 +29,36 @@ def _round(x: Value) -> Value:
     return ((rest > 0.5) | (rest.equals(0.5) & is_odd)).select(below + 1.0, below)
 
 
-def _sign(x: Value) -> Value:
+def _sign(x: Term) -> Term:
     return (x > 0) - (x < 0)
 
 
-def _trunc_divide(input: Value, other: Value) -> Value:
+def _trunc_divide(input: Term, other: Term) -> Term:
     if not input.span:
         return _trunc(input / other)
     return abs(input) // abs(other) * _sign(input) * _sign(other)
 
 
-def _fmod(input: Value, other: Value) -> Value:
+def _fmod(input: Term, other: Term) -> Term:
     if not input.span:
         return input.apply("remainder", other)
     return abs(input) % abs(other) * _sign(input)
 
 
-def _remainder(input: Value, other: Value) -> Value:
+def _remainder(input: Term, other: Term) -> Term:
     if input.span:
         return input % other
     rest = _fmod(input, other)
     return (rest.truth() & ((rest < 0) ^ (other < 0))).select(rest + other, rest)
 
 
-def _floor_divide(input: Value, other: Value) -> Value:
+def _floor_divide(input: Term, other: Term) -> Term:
     if input.span:
         return input // other
     return other.truth().select(_round((input - _remainder(input, other)) / other), input / other)
 
 
-def _power(input: Value, exponent: Value) -> Value:
+def _power(input: Term, exponent: Term) -> Term:
     known = exponent.known
     if known in range(17):
         found = input.graph.constant(1)
@@ -76,7 +76,7 @@ def _power(input: Value, exponent: Value) -> Value:
     return exponent.apply("exp2") if input.known == 2 else input.apply("power", exponent)
 
 
-def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(input: Term, min: Any = None, max: Any = None) -> Term:
     for limit, is_past in ((min, operator.lt), (max, operator.gt)):
         if limit is not None and input.span and limit.span:
             input = input.maximum(limit) if is_past is operator.lt else input.minimum(limit)
@@ -85,24 +85,24 @@ def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     return input
 
 
-def _softplus(input: Value, beta: Any = 1.0, threshold: Any = 20.0) -> Value:
-    scaled = input * beta
+def _softplus(input: Term, beta: Any = 1.0, threshold: Any = 20.0) -> Term:
+    scaled: Term = input * beta
     return (scaled > threshold).select(input, -_logsigmoid(-scaled) / beta)
 
 
-def _logsigmoid(input: Value) -> Value:
+def _logsigmoid(input: Term) -> Term:
     return input.minimum(0.0) - (-abs(input)).apply("exp").apply("log1p")
 
 
-def _gelu_tanh(x: Value) -> Value:
+def _gelu_tanh(x: Term) -> Term:
     return 0.5 * x * (1.0 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))
 
 
-def _primitive(name: str) -> Callable[..., Value]:
+def _primitive(name: str) -> Callable[..., Term]:
     return lambda input: input.apply(name)
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+FUNCTIONS: dict[str, Callable[..., Term]] = {
     **{
         name: _primitive(name)
         for name in (

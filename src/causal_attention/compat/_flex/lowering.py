@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .functions import FUNCTIONS
-from .tracing import Step, Trace, read_steps
-from .values import Graph, Value
+from .tracing import Operation, Trace, read_steps
+from .values import Recording, Term
 
 SCORES, OUTCOME, WEIGHTS = range(3)  # the registers that are tiles
 _INDICES = ("batch", "head", "query", "key")
@@ -20,7 +20,7 @@ class _Entries(NamedTuple):
 
     place: int  # among the captured
     shape: tuple[int, ...]  # of the other axes
-    offset: Value
+    offset: Term
 
 
 class Lowered:
@@ -37,14 +37,14 @@ class Lowered:
             self.is_wide = True
             self._lower_all(steps)
 
-    def _lower_all(self, steps: list[Step]) -> None:
-        self.graph = Graph()
+    def _lower_all(self, steps: list[Operation]) -> None:
+        self.graph = Recording()
         results: list[Any] = []
         for step in steps:
             results.append(self._lower(step, results))
-        self.result: Value = results[-1].float()
+        self.result: Term = results[-1].float()
 
-    def _lower(self, step: Step, results: list[Any]) -> Any:
+    def _lower(self, step: Operation, results: list[Any]) -> Any:
         name, dtype, numbers, keywords = step
         graph = self.graph
         if name == "none":
@@ -68,7 +68,7 @@ class Lowered:
             named = {keyword: x and self._of_type(x, dtype) for keyword, x in named.items()}
         return self._of_type(FUNCTIONS[name](*arguments, **named), dtype)
 
-    def _of_type(self, value: Value, dtype: torch.dtype) -> Value:
+    def _of_type(self, value: Term, dtype: torch.dtype) -> Term:
         """Half types are computed in float32, as in compiled FlexAttention. Integers wrap."""
         if dtype.is_floating_point:
             if not self.is_wide or dtype == torch.float64 or value.operation == "round_to_float32":
@@ -89,7 +89,7 @@ class Lowered:
             return value
         return ((value - limits.min) & (limits.max - limits.min)) + limits.min
 
-    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+    def _cast(self, value: Term, dtype: torch.dtype) -> Term:
         value = self._of_type(value, dtype)
         if dtype.is_floating_point and dtype.itemsize < 4:
             return value.apply(f"round_to_{str(dtype).removeprefix('torch.')}")
@@ -103,7 +103,7 @@ class Lowered:
             return self.graph.constant(found.item())
         return self._index(_Entries(place, tuple(found.shape), self.graph.constant(0)))
 
-    def _index(self, entries: _Entries, *indices: Value) -> Any:
+    def _index(self, entries: _Entries, *indices: Term) -> Any:
         place, shape, offset = entries
         table = self.captured[place]
         for index in indices:

@@ -54,6 +54,8 @@ def _as_tensor(value: Any) -> Tensor:
 def _replay(traced: Trace, *indices: Tensor) -> Any:
     """Calls a traced mask_mod again, on indices that broadcast."""
     results: list[Any] = []
+    found: Any
+    function: Any
     for name, dtype, numbers, keywords in read_steps(traced.steps):
         if name in ("none", "input", "tensor", "number"):
             found = numbers and (indices if name == "input" else traced.captured)[numbers[0]]
@@ -75,7 +77,7 @@ def _job(q: Tensor, k: Tensor, _: Tensor, *operands: Any) -> passes.Job:
     if mask_mod:
         rule = functools.partial(_replay, Trace(mask_mod, mask_captured))
         blocks = BlockTables(tables, size, rule, broadcasts=True)
-        mask = from_blocks(blocks, *q.shape[:3], k.shape[2])
+        mask = from_blocks(blocks, (*q.shape[:3], k.shape[2]))
     return passes.Job(mask, scale, Trace(score_mod, captured) if score_mod else None)
 
 
@@ -127,7 +129,7 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> Any:
         [out, stats], [grad_out, grad_lse], ctx.learned, *operands
     )
     grads = [found.pop(0) if x else None for x in ctx.learned]
-    unused = None, [None] * second, None, [None] * len(tables), None if tables else [], None
+    unused: Any = None, [None] * second, None, [None] * len(tables), None if tables else [], None
     return grad_q, grad_k, grad_v, grads, *unused
 
 

@@ -53,20 +53,20 @@ class Trace(NamedTuple):
     captured: list[Any]  # tensors and numbers
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     name: str
     dtype: torch.dtype
     arguments: list[int]
     keywords: dict[str, int]
 
 
-def read_steps(steps: str) -> Iterator[Step]:
+def read_steps(steps: str) -> Iterator[Operation]:
     for step in steps.split(";"):
         name, dtype, *words = step.split()
         pairs = [word.rpartition("=") for word in words]
         arguments = [int(number) for keyword, _, number in pairs if not keyword]
         keywords = {keyword: int(number) for keyword, _, number in pairs if keyword}
-        yield Step(name, getattr(torch, dtype), arguments, keywords)
+        yield Operation(name, getattr(torch, dtype), arguments, keywords)
 
 
 def trace(function: Callable[..., Any], name: str, types: Sequence[torch.dtype]) -> Trace:

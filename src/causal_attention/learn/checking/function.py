@@ -34,7 +34,7 @@ def check(function: Any, *, time_limit: float = TIME_LIMIT) -> Report:
     It may be written for lists, NumPy or PyTorch, with a batch and heads or without, and may take
     a mask, sizes or weight matrices. It is right if it agrees to 4 decimals, give or take the last.
     The report is true if every case passes, and its text says which step is wrong.
-    `time_limit` is in seconds for each call.
+    `time_limit` is in seconds for each call, and 5 by default.
     """
     if not is_testable(function):
         raise TypeError(
