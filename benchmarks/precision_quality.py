@@ -26,7 +26,8 @@ def predictions(model: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     found = {}
     for name in NAMES:
         set_precision(name)
-        found[name] = model(ids, logits_to_keep=SCORED, use_cache=False).logits[0].log_softmax(-1)
+        logits = model(ids, logits_to_keep=SCORED, use_cache=False).logits[0]
+        found[name] = logits.double().log_softmax(-1)
     return found
 
 

@@ -4,31 +4,28 @@ import statistics
 from functools import partial
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import ml_dtypes
 import numpy as np
 import peers
 import torch
-from harness import OURS, THREADS, cpu_name, milliseconds, print_table, race
+from harness import OURS, THREADS, milliseconds, print_table, race
 from machine import extra_megabytes, race_with_limit
 from shapes import ENCODERS, HEADLINE, LONG, Shape
 
 from causal_attention import attention, bidirectional, set_num_threads
 
 ROOT = Path(__file__).parents[1]
-CHART = ROOT / "build" / "prefill.png"
 REAL_DATA = ROOT.parent / "shared" / "data" / "real"
 
 
 def against_peers() -> None:
-    rows, shares, ratios = [], [], []
+    rows, ratios = [], []
     for shape in HEADLINE:
         inputs = shape.inputs()
         contestants = peers.checked(partial(attention, *inputs), peers.all_causal(*inputs))
         times, limit = race_with_limit(contestants)
         share = {name: shape.operations() / time / limit for name, time in times.items()}
         best = min((name for name in times if name != OURS), key=times.__getitem__)
-        shares.append(share)
         ratios.append(times[best] / times[OURS])
         of_limit = [f"{limit / 1e9:.0f}", f"{share[OURS]:.0%}", f"{share[best]:.0%}"]
         rows.append([shape, *map(milliseconds, times.values()), f"{ratios[-1]:.2f}x", *of_limit])
@@ -40,7 +37,6 @@ def against_peers() -> None:
     )
     mean = statistics.geometric_mean(ratios)
     print(f"\nGeometric mean: {mean:.2f}x (target: 2x; with AVX-512, 2.3x)")
-    draw(shares)
 
 
 def encoders() -> None:
@@ -52,25 +48,6 @@ def encoders() -> None:
         best = min(time for name, time in times.items() if name != OURS)
         rows.append([shape, *map(milliseconds, times.values()), f"{best / times[OURS]:.2f}x"])
     print_table("Bidirectional, ms (target: 1.5x)", ["Shape", *times, "Speed-up"], rows)
-
-
-def draw(shares: list[dict[str, float]]) -> None:
-    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    colours = ["#d95f02", "#1f4e79", "#4a86b8", "#8fb8d8", "#9a9a9a"]
-    for index, (name, colour) in enumerate(zip(shares[0], colours, strict=True)):
-        places = np.arange(len(shares)) + (index - 2) * 0.17
-        heights = [100 * share[name] for share in shares]
-        label = "causal-attention" if name == OURS else name
-        axes.bar_label(axes.bar(places, heights, 0.16, color=colour, label=label), fmt="%.0f")
-    axes.set_xticks(range(len(shares)), map(str, HEADLINE), fontsize=8)
-    axes.set(ylim=(0, 100), ylabel="% of the multiply-add limit")
-    axes.set_xlabel("batch x heads/KV heads x tokens x dim")
-    axes.set_title(f"Causal attention, float32, {THREADS} threads, {cpu_name()}")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right upper", frameon=False)
-    CHART.parent.mkdir(exist_ok=True)
-    figure.savefig(CHART, dpi=110)
-    print(f"Chart: {CHART.relative_to(ROOT)}")
 
 
 def cliffs() -> None:

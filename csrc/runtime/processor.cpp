@@ -34,6 +34,8 @@ Processor ask() {
                  has_all(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
   found.avx_vnni = Leaf(7, 1).a >> 4 & 1;
   found.avx512_vnni = extended.c >> 11 & 1;
+  const unsigned version = Leaf(1, 0).a, family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  found.one_integer_multiplier = Leaf(0, 0).b == signature_AMD_ebx && family < 0x19;
   return found;
 }
 #elif defined(__aarch64__) && defined(__linux__)

@@ -10,6 +10,7 @@ struct Processor {
   bool avx2 = false;    // with FMA and F16C
   bool avx512 = false;  // F, DQ, BW and VL
   bool avx_vnni = false, avx512_vnni = false;
+  bool one_integer_multiplier = false;  // beside two for floats, as in AMD's before Zen 3
   bool arm_dot = false, arm_bf16 = false;
 };
 

@@ -29,6 +29,8 @@ inline bool has_vnni() { return false; }
 inline bool pairs_are_faster() {
 #if defined(ISA_AVX512) || defined(ISA_NEON)
   return has_vnni();
+#elif defined(ISA_AVX2)
+  return has_vnni() || !processor().one_integer_multiplier;
 #else
   return true;
 #endif

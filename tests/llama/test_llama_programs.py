@@ -128,7 +128,8 @@ def test_the_manuals_page(model_file, tmp_path, monkeypatch):
     for block in blocks(page, "python3"):
         exec(block.code, namespace)
     assert namespace["seen"].served and not namespace["seen"].passed_on
-    for line in (line for block in blocks(page, "bash") for line in block.code.splitlines()):
+    shell = blocks(page, "bash") + blocks(ROOT / "README.md", "bash")
+    for line in {line for block in shell for line in block.code.splitlines()}:
         command = [*RUN[:-1], *shlex.split(line, comments=True)[1:]]
         if "llama-server" in command:
             assert all(answers_of_a_server(command, [TEXT], tmp_path / "log"))

@@ -12,6 +12,7 @@ from .._arrays import check_finite
 from .._masks import EVERY_KEY, PLAIN_CAUSAL, TOP_LEFT_CAUSAL, Mask
 from .._masks.tensors import check_dense, split_dense
 from .._plan import Options, Plan, Source, make_plan, read_inputs, run, run_plain
+from .._torch_internals import is_watched
 from . import _jagged as jagged
 from ._arguments import check_floats
 
@@ -49,8 +50,13 @@ def scaled_dot_product_attention(
     all floats under a tracer, are added to every score. Their gradient is fused on the CPU. On a
     GPU its backward pass holds a few (batch, heads, queries, keys) tensors.
     """
-    if attn_mask is None and dropout_p == 0.0 and _need_no_reshaping(query, key, value, enable_gqa):
-        return run_plain(query, key, value, TOP_LEFT_CAUSAL if is_causal else EVERY_KEY, scale)  # type: ignore[no-any-return]
+    if dropout_p == 0.0 and _need_no_reshaping(query, key, value, enable_gqa):
+        mask = TOP_LEFT_CAUSAL if is_causal else EVERY_KEY
+        if attn_mask is None:
+            return run_plain(query, key, value, mask, scale)  # type: ignore[no-any-return]
+        if (bias := _small_bias(attn_mask, query, key)) is not None:
+            q, k, v = read_inputs(query, key, value)
+            return run(make_plan(q, k, v, Options(mask, scale, bias=bias)), q, Source(k, v))  # type: ignore[no-any-return]
     if not any(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         return attend(run, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if attn_mask is not None:
@@ -77,6 +83,15 @@ def _need_no_reshaping(q: Any, k: Any, v: Any, enable_gqa: bool) -> bool:
     if not (batch == k_batch == v_batch and heads >= k_heads == v_heads > 0):
         return False
     return bool((heads == k_heads or (enable_gqa and not heads % k_heads)) and dim > 0 < width)
+
+
+def _small_bias(dense: Any, q: Tensor, k: Tensor) -> Tensor | None:
+    """The kernel finds what a bias hides. On a small mask, that is quicker than making a `Mask`."""
+    if type(dense) is not Tensor or is_watched() or not dense.is_cpu or dense.numel() > 2**16:
+        return None
+    check_dense(dense, "attn_mask", (*q.shape[:3], k.shape[2]), q)
+    # A copy either way, since the caller may write to its mask before the backward pass.
+    return torch.where(dense, 0.0, -math.inf) if dense.dtype is torch.bool else dense.clone()
 
 
 def attend(

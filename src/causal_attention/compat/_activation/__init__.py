@@ -92,7 +92,9 @@ def activate() -> Activation:
 
     It leaves these to PyTorch:
 
-    - A call under 2^16 in batch x heads x queries x keys x dim, and head sizes above 1,024.
+    - A call under 2^16 in batch x heads x queries x keys x dim, or 2^22 with a mask or a gradient.
+      A half type counts fourfold there, and so do fewer than four queries.
+    - Head sizes above 1,024.
     - A half type from 16 queries on a CPU with AMX for it, since we have no product for those
       units.
     - `need_weights=True`, nested tensors, `sdpa_kernel(SDPBackend.MATH)` and other devices.

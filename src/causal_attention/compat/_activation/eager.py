@@ -61,7 +61,7 @@ def _reason_to_pass_on(
         return _NESTED
     if q.ndim < 2 or k.ndim < 2:
         return "a call that PyTorch refuses"
-    if reason := reason_to_pass_on(q, k.shape[-2]):
+    if reason := reason_to_pass_on(q, k.shape[-2], mask):
         return reason
     if mask is not None and (
         mask.dtype not in (torch.bool, torch.float32, q.dtype) or mask.ndim < 2

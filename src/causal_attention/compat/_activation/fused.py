@@ -54,7 +54,7 @@ def _plan(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool, bias: Tensor | None,
     scale: float | None,
 ) -> Plan | str:  # fmt: skip
-    if reason := reason_to_pass_on(q, k.shape[2]):
+    if reason := reason_to_pass_on(q, k.shape[2], bias):
         return reason
     if dropout_p or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
         return "a call that PyTorch refuses"
