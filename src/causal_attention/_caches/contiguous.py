@@ -99,7 +99,7 @@ class KVCache:
     def truncate(self, n: int) -> None:
         """Keeps the first `n` tokens, as when a draft is rejected.
 
-        With a window, `n` may lie 64 tokens before the furthest point at which a call has started.
+        With a window, you can go back 64 tokens before the start of the furthest call so far.
 
         A cut that needs evicted keys is refused. Memory goes back once half of it is unused.
         """

@@ -110,5 +110,7 @@ def _advice(seen: Usage) -> list[str]:
         "  from causal_attention.compat import scaled_dot_product_attention": any(
             reason in seen.passed_on for reason in UNSERVED_BY_ACTIVATE
         ),
+        "No call reached PyTorch's fused attention. nn.MultiheadAttention uses that only with:\n"
+        "  need_weights=False": "torch" in sys.modules and not (seen.served or seen.passed_on),
     }
     return [line for line, applies in lines.items() if applies]
