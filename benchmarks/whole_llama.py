@@ -23,7 +23,7 @@ import numpy as np
 from harness import OURS, THREADS, cpu_name, print_table
 
 import causal_attention
-from causal_attention._library import INSTRUCTION_SET
+from causal_attention._library import INSTRUCTION_SET, kernel
 from causal_attention.llama_cpp import Llama
 
 ON, OFF, HIGHEST = (
@@ -140,6 +140,7 @@ def log_probabilities(setting: Setting, path: str, tokens: list[int]) -> np.ndar
 def accuracy(options: argparse.Namespace) -> None:
     """Quantised weights round the activations, which drowns a 16-bit cache's error: use float32."""
     tokens, rows = tokens_of(options.model, min(options.tokens, 1024)), []
+    kernel.narrow_anyway(True)  # so that "high" rounds, also where it would gain nothing
     exact = log_probabilities(Setting(OFF, "f32"), options.model, tokens)
     for cache in options.caches:
         found = (
@@ -148,6 +149,7 @@ def accuracy(options: argparse.Namespace) -> None:
         )
         divergences = [(np.exp(exact) * (exact - each)).sum(axis=1).mean() for each in found]
         rows.append([cache, *(f"{divergence:.2e}" for divergence in divergences)])
+    kernel.narrow_anyway(False)
     print_table("KL divergence from a float32 cache", ["Cache", ON, OURS, HIGHEST], rows)
 
 

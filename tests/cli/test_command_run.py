@@ -60,3 +60,9 @@ def test_pytorch_is_served_and_the_table_says_what_would_gain_more(tmp_path):
     assert (done.returncode, done.stdout) == (0, "medium\n")
     assert re.search(r"served +1 .*too small to gain +1\n", done.stderr, re.DOTALL)
     assert re.findall(r"  from (\S+)", done.stderr) == ["causal_attention.llama_cpp"]
+
+
+@needs("activate")
+def test_an_empty_table_names_the_usual_cause(tmp_path):
+    source = "import torch; x = torch.ones(300, 64); torch.nn.MultiheadAttention(64, 1)(x, x, x)"
+    assert "need_weights=False" in run(tmp_path, source).stderr

@@ -201,9 +201,9 @@ def test_usage_counts_each_call_once_with_its_reason(monkeypatch):
     assert seen.passed_on == {"an unfused call in a checkpoint": 1, "too small to gain": 2}
 
 
-def test_a_boolean_mask_never_becomes_floats():
+def test_a_large_boolean_mask_never_becomes_floats():
     with compat.activate(), kernel_calls() as plans:
-        sdpa(*leaves(), torch.ones(9, 9).tril().bool())
+        sdpa(*leaves(*[(1, 1, 300, 8)] * 3), torch.ones(300, 300).tril().bool())
     assert [x.options.bias for x in plans] == [None]
 
 

@@ -112,14 +112,27 @@ def test_intervals_become_bounds(seed, queries, keys, expanded):
 
 
 @pytest.mark.parametrize("additive", [False, True])
-def test_any_mask_that_only_hides_reaches_the_kernel_as_tiles(additive):
-    q, k, v = randn(*[(2, 2, 150, 8)] * 3)
-    mask = torch.rand(1, 2, 150, 150) < 0.5
+def test_a_large_mask_that_only_hides_reaches_the_kernel_as_tiles(additive):
+    q, k, v = randn(*[(2, 2, 200, 8)] * 3)
+    mask = torch.rand(1, 2, 200, 200) < 0.5
     with kernel_calls() as plans:
         assert_same_with_gradients((q, k, v, mask.double().log() if additive else mask))
     assert [(plan.options.bias, plan.bounds().tiles.shape) for plan in plans] == [
         (None, (1, 2, 2, 2))
     ]
+
+
+@pytest.mark.parametrize("tokens", [9, 300])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_mask_hides_nan_and_may_be_written_to_before_backward(tokens, additive):
+    q, k, v = (torch.randn(1, 1, tokens, 8, requires_grad=True) for _ in range(3))
+    shown = (torch.arange(tokens) < 5).repeat(tokens, 1)
+    mask = shown.float().log() if additive else shown.clone()
+    out = ours(q, k, v.where(shown[0, :, None], torch.nan), mask)
+    mask.fill_(1)
+    expected = theirs(q, k, v, shown)
+    found, wanted = ((x, *torch.autograd.grad(x.sum(), (q, k))) for x in (out, expected))
+    assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_boolean_mask_reaches_the_kernel_as_bounds():

@@ -1,5 +1,9 @@
 """`precision="high"` and `"medium"`: their errors, and all that they must leave as it was."""
 
+import platform
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -36,13 +40,20 @@ def error_of(found, exact):
     return np.linalg.norm(found - exact) / max(np.linalg.norm(exact), 1e-300)
 
 
+def is_amd_before_zen_3():
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else platform.processor()
+    return "AuthenticAMD" in text and int(re.search(r"(?i)family\W+(\d+)", text)[1]) < 25
+
+
 def test_a_narrow_product_runs_only_where_it_gains(build):
     def product(precision, queries=QUERIES, dtype=np.float32):
         attention(*random_inputs(0, queries, QUERIES, 64, dtype=dtype), precision=precision)
         return kernel.products_run()[0]
 
     has_vnni = build == "avx512" and __cpu_features__["AVX512VNNI"]
-    high = "int16" if has_vnni or build in ("baseline", "avx2") else "float32"
+    gains = has_vnni or build == "baseline" or (build == "avx2" and not is_amd_before_zen_3())
+    high = "int16" if gains else "float32"
     assert product("high") == product("auto", dtype=np.float16) == high
     assert (
         product("auto") == product("highest", dtype=np.float16) == product("high", 8) == "float32"
