@@ -29,7 +29,8 @@ SHAPE = (2, 3, 9, 8)
 
 @pytest.fixture(autouse=True)
 def _serve_every_size(monkeypatch):
-    monkeypatch.setattr(worth, "_LEAST_WORK", 0)
+    monkeypatch.setattr(worth, "_LEAST_WORK", 1)
+    monkeypatch.setattr(worth, "_DEARER", 1)
     monkeypatch.setattr(worth, "_THEIRS", ())
     yield
     compat.deactivate()

@@ -8,12 +8,14 @@ import pytest
 import torch
 import transformers
 from dropin_models import CACHE, LAYERS, OURS, assert_close, kernel_calls, tiny_config, tokens
+from support import needs
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from causal_attention import usage
 from causal_attention.transformers import Cache, enable, register
 
 SETTINGS = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+LOOKUP = {"prompt_lookup_num_tokens": 2, "eos_token_id": 99}
 
 
 def pair(family="llama", auto_class=AutoModelForCausalLM, cache_dtype=None, **changes):
@@ -23,6 +25,8 @@ def pair(family="llama", auto_class=AutoModelForCausalLM, cache_dtype=None, **ch
     plain = auto_class.from_config(tiny_config(family, **changes)).eval()
     model = copy.deepcopy(plain)
     assert enable(model, cache_dtype=cache_dtype) is model
+    if family == "gpt2":  # in 4.57 its sdpa leaves out the scale of each layer
+        plain.set_attn_implementation("eager")
     return model, plain
 
 
@@ -37,9 +41,7 @@ def assert_generates_alike(model, plain, prompt, cache=None, **options):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
-@pytest.mark.parametrize(
-    "options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, LOOKUP], ids=str)
 def test_generate_runs_on_our_attention_and_cache(family, options):
     model, plain = pair(family)
     assert type(assert_generates_alike(model, plain, tokens(1, 9), **options)[0]) is Cache
@@ -139,6 +141,7 @@ def test_a_cache_that_does_not_know_its_tokens_is_trusted():
     assert assert_generates_alike(model, plain, question(2), cache)[1] == 5
 
 
+@needs("transformers", "5.4")  # before, `generate` cannot take the new tokens alone
 def test_a_longer_mask_says_that_the_prompt_follows_the_cache():
     model, plain = pair()
     cache = Cache(model.config)
@@ -162,6 +165,6 @@ def test_windows_beams_padding_and_lookup_give_what_a_new_cache_gives(kind):
     assert assert_generates_alike(model, plain, question(2), cache, num_beams=2)[1] == 5
     assert assert_generates_alike(model, plain, question(3), cache, num_beams=2)[1] == 5
     assert_generates_alike(model, plain, question(4), cache)
-    assert_generates_alike(model, plain, question(5), cache, prompt_lookup_num_tokens=2)
+    assert_generates_alike(model, plain, question(5), cache, **LOOKUP)
     padded = {"attention_mask": (torch.arange(45) > 2)[None].long()}
     assert assert_generates_alike(model, plain, question(5), cache, **padded)[1] == 45
