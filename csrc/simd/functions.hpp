@@ -67,7 +67,7 @@ INLINE Vec<T> log_of(Vec<T> x) {
   const Vec<T> special = x == 0  ? splat(-kInfinity<T>)
                          : x < 0 ? splat(std::numeric_limits<T>::quiet_NaN())
                                  : x;
-  return (x > 0) & (x < kInfinity<T>) ? found : special;
+  return ((x > 0) & (x < kInfinity<T>)) ? found : special;
 }
 
 template <class T>

@@ -55,7 +55,7 @@ struct Places {
 // A divisor of 0 counts as 1; the program reports it itself.
 template <class T>
 INLINE Integers<T> floor_divide(Integers<T> a, Integers<T> b) {
-  const Integers<T> divisor = (b == 0) | (b == -1) ? 1 : b;
+  const Integers<T> divisor = ((b == 0) | (b == -1)) ? 1 : b;
   Integers<T> quotient;
   if constexpr (sizeof(T) == 4) {  // doubles divide these exactly, and in vectors
     using Wide = Vec<T, double>;
@@ -174,9 +174,9 @@ void Interpreter<T>::execute(const Instruction& instruction, const Panel<T>& pan
     case divide:
       return each([](V a, V b) { return a / b; });
     case minimum:
-      return each([](V a, V b) { return (a < b) | (a != a) ? a : b; });
+      return each([](V a, V b) { return ((a < b) | (a != a)) ? a : b; });
     case maximum:
-      return each([](V a, V b) { return (a > b) | (a != a) ? a : b; });
+      return each([](V a, V b) { return ((a > b) | (a != a)) ? a : b; });
     case less:
       return each([](V a, V b) { return -(a < b); });
     case less_equal:
@@ -295,8 +295,8 @@ void Interpreter<T>::add_to(const Instruction& instruction, int rows, int count)
     const auto counts = sum != 0;
     if (!any<T>((Bits<T>)counts)) continue;
     places.add(share.sums.get(), sum);
-    least = counts & (places.at < least) ? places.at : least;
-    most = counts & (places.at > most) ? places.at : most;
+    least = (counts & (places.at < least)) ? places.at : least;
+    most = (counts & (places.at > most)) ? places.at : most;
   }
   for (int i = 0; i < kLanes<T>; ++i) {
     if (least[i] > most[i]) continue;

@@ -43,5 +43,5 @@ def test_every_architecture():
     print({outcome: len(kinds) for outcome, kinds in found.items()}, list(found[REFUSED]))
     assert found[WRONG] == {}
     assert len(found[MATCHES]) >= 380  # or the models are no longer being built
-    page = (ROOT / "docs" / "migrating.md").read_text()
+    page = (ROOT / "docs" / "transformers.md").read_text()
     assert [kind for kind in found[REFUSED] if f"`{kind}`" not in page] == []

@@ -75,7 +75,7 @@ class Rounded {
         unit = max(unit, length * (1 / F::kLongest));
       }
       const Vec<float> nan_if_any = total + squares[0] + squares[1];
-      unit = (peak < 1e17f) & (nan_if_any == nan_if_any) ? unit : splat(kInfinity<float>);
+      unit = ((peak < 1e17f) & (nan_if_any == nan_if_any)) ? unit : splat(kInfinity<float>);
       put(lane, read, unit, total);
     }
   }
