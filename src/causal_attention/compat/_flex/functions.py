@@ -87,7 +87,8 @@ def _clamp(input: Term, min: Any = None, max: Any = None) -> Term:
 
 def _softplus(input: Term, beta: Any = 1.0, threshold: Any = 20.0) -> Term:
     scaled: Term = input * beta
-    return (scaled > threshold).select(input, -_logsigmoid(-scaled) / beta)
+    is_linear: Term = scaled > threshold
+    return is_linear.select(input, -_logsigmoid(-scaled) / beta)
 
 
 def _logsigmoid(input: Term) -> Term:
