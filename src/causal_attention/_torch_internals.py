@@ -25,6 +25,9 @@ from torch.compiler import is_compiling
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Key: Any = torch.DispatchKey
 
+# The types of argument that have no say in how an operator runs.
+ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
 FUSED_FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
 FUSED_BACKWARD = f"{FUSED_FORWARD}_backward"
 SDPA = "aten::scaled_dot_product_attention"

@@ -20,7 +20,7 @@ from .._usage import pass_on
 from ._documents import STARTS, Packing, find_starts, follow_cache_rows, may_restart
 from ._model_mask import ModelMask
 from ._recording import check_weights_can_be_recorded
-from ._tokens import keeps_tokens, note_tokens
+from ._tokens import is_our_cache, keeps_tokens, note_tokens
 
 NAME = "causal_attention"
 _WITH_STATE = (
@@ -164,7 +164,7 @@ def _watch(model_class: Any) -> None:
             return forward(self, *args, **kwargs)
         given = {**dict(zip(parameters, args)), **kwargs}  # noqa: B905
         cache, outer = _cache_in(given), current_call()
-        if hasattr(cache, "_serve") and (outer is None or outer.cache is not cache):  # our own
+        if is_our_cache(cache) and (outer is None or outer.cache is not cache):
             return cache._serve(self, given, run, self, given, args, kwargs)
         return run(self, given, args, kwargs)
 

@@ -11,8 +11,13 @@ from ._documents import TOKENS
 _UNKNOWN, _PADDING = -1, -2  # an unknown token is taken to be any
 
 
+def is_our_cache(cache: Any) -> bool:
+    """By its method, since its class imports this file."""
+    return hasattr(cache, "_serve")
+
+
 def keeps_tokens(cache: Any) -> bool:
-    return type(cache) is transformers.DynamicCache or hasattr(cache, "_serve")
+    return type(cache) is transformers.DynamicCache or is_our_cache(cache)
 
 
 def note_tokens(cache: Any, given: dict[str, Any]) -> None:
@@ -81,7 +86,7 @@ def _crop(cache: Any, count: int) -> bool:
 
 
 def _empty(cache: Any, config: Any) -> None:
-    if hasattr(cache, "_serve"):
+    if is_our_cache(cache):
         cache.reset()
     else:  # its `reset` leaves zeros in place of the keys
         cache.layers = transformers.DynamicCache(config=config.get_text_config(decoder=True)).layers

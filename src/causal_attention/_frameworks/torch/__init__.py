@@ -10,6 +10,7 @@ from torch.overrides import has_torch_function_variadic
 from ..._arrays import holds_integers, type_name
 from ..._call import ARRAY_OPTIONS, Plan, Source
 from ..._torch_internals import (
+    ORDINARY,
     has_tangents,
     in_forward_mode,
     is_batched,
@@ -27,7 +28,6 @@ replay, transfer = devices.replay, devices.transfer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DENSE = torch.strided
-_ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def convert(value: Any, name: str, like: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def plain_form(q: Any, k: Any, v: Any) -> tuple[Any, ...] | None:
 
 def _are_special(*tensors: Tensor | None) -> bool:
     """Whether a subclass, such as a fake tensor, or a function mode has a say in the call."""
-    if not _ORDINARY.issuperset(map(type, tensors)):
+    if not ORDINARY.issuperset(map(type, tensors)):
         return True
     return has_torch_function_variadic(*tensors) and not modes_only_set_a_device()
 

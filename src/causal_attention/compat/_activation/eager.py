@@ -11,12 +11,11 @@ from torch import Tensor
 from ... import _usage
 from ..._masks.tensors import without_repeats
 from ..._plan import Plan, Source, run
-from ..._torch_internals import in_forward_mode, is_fused, is_watched, may_be_recomputed
+from ..._torch_internals import ORDINARY, in_forward_mode, is_fused, is_watched, may_be_recomputed
 from .. import _sdpa
 from . import dropout
 from .worth import reason_to_pass_on
 
-_ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _NESTED, _CHECKPOINT = _usage.UNSERVED_BY_ACTIVATE
 
 
@@ -25,7 +24,7 @@ def attend(
     is_causal: bool = False, **keywords: Any,
 ) -> Tensor | str | None:  # fmt: skip
     # Sizes under a tracer are symbols, and comparing them would narrow what its graph takes.
-    if is_watched() or not _ORDINARY.issuperset(map(type, (q, k, v, attn_mask))):
+    if is_watched() or not ORDINARY.issuperset(map(type, (q, k, v, attn_mask))):
         return None
     arguments = q, k, v, attn_mask, dropout_p, is_causal
     if reason := _reason_to_pass_on(*arguments):
