@@ -8,7 +8,9 @@ CXX_SOURCES := $(filter-out %.cmake,$(KERNEL_SOURCES)) benchmarks/limits.cpp exa
 
 # Tests run on all cores at once, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
-INSTALL := $(BIN)/python -m pip install --quiet --editable . -Cbuild-dir=build/editable
+# An editable install has no bytecode, and the tests start hundreds of processes that import it.
+INSTALL := $(BIN)/python -m compileall -q src && \
+	$(BIN)/python -m pip install --quiet --editable . -Cbuild-dir=build/editable
 
 .PHONY: run test test-release test-slow test-triton test-sanitize test-clang test-lanes16 \
 	test-emulated test-cmake test-oldest wheels test-wheels test-windows build-macos \
@@ -24,8 +26,8 @@ test: .venv/built-all .venv/group-test
 test-release: .venv/built-all .venv/group-test .venv/group-wheels
 	$(MAKE) wheels
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --keep-going --output-sync test-slow test-wheels \
-		test-oldest test-windows test-emulated test-sanitize test-lanes16 test-triton test-cmake \
-		build-macos test-llama-cpp
+		test-llama-cpp test-oldest test-windows test-sanitize test-lanes16 test-triton test-emulated \
+		test-cmake build-macos
 
 test-slow: .venv/built-all .venv/group-test
 	$(BIN)/pytest -m slow
@@ -99,7 +101,6 @@ gpu:
 .venv/built: .venv/pip pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 	@echo "Compiling the kernel, which takes about a minute."
 	$(INSTALL) -Ccmake.define.CAUSAL_ATTENTION_NATIVE=ON
-	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/built-all: .venv/pip pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)

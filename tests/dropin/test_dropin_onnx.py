@@ -54,14 +54,18 @@ def test_a_mask_of_tiles_is_exported(tmp_path):
     assert_close(run(second)[0], module(second))
 
 
+def one_call(q, k, v, valid, documents, n):
+    mask = ca.causal(valid=valid, documents=documents, offset=-n[0], window=4, keep_first=1)
+    return ca.attention(q, k, v, mask=mask, return_lse=True, **score_options(q, k))
+
+
+def score_options(q, k):
+    bias = k[:, :1, :, 0][:, :, None]
+    return {"softcap": 2.0, "alibi": q[:, :, 0, 0], "sinks": q[0, :, 0, 1], "bias": bias}
+
+
 def every_option(q, k, v, valid, documents, n):
     key = torch.arange(k.shape[2])
-    scores = {
-        "softcap": 2.0,
-        "alibi": q[:, :, 0, 0],
-        "sinks": q[0, :, 0, 1],
-        "bias": k[:, :1, :, 0][:, :, None],
-    }
     masks = [
         None,
         ca.causal(valid=valid, documents=documents, offset=-n[0]),
@@ -76,7 +80,7 @@ def every_option(q, k, v, valid, documents, n):
     return [
         *(ca.attention(q, k, v, mask=mask) for mask in masks),
         *ca.attention(q, k, v, mask=masks[1], return_lse=True),
-        *ca.attention(q, k, v, scale=0.3, return_lse=True, **scores),
+        *ca.attention(q, k, v, scale=0.3, return_lse=True, **score_options(q, k)),
         ca.weights(q, k),
         compat.scaled_dot_product_attention(q, k, v, valid[:, None, None], enable_gqa=True),
         compat.flash_attn_varlen_func(*packed, *edges, 99, 99, causal=True, window_size=(2, 0)),
@@ -96,11 +100,12 @@ def arguments(batch, keys, padding):
 
 
 @DIVIDES_INTEGERS
-def test_every_option_follows_new_masks_and_lengths(tmp_path):
+@pytest.mark.parametrize("function", [one_call, pytest.param(every_option, marks=pytest.mark.slow)])
+def test_it_follows_new_masks_and_lengths(function, tmp_path):
     axes = [(0, 2)] * 3 + [(0, 1), (0,), (0,)]
-    run = exported(Wrapped(every_option), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
+    run = exported(Wrapped(function), arguments(2, 7, 0), axes, tmp_path / "model.onnx")
     for given in (arguments(2, 7, 0), arguments(3, 12, 4)):
-        assert_close(run(*given), every_option(*given))
+        assert_close(run(*given), function(*given))
 
 
 def test_nan_and_inf_show_only_where_they_are_visible(tmp_path):

@@ -196,7 +196,7 @@ def test_a_file_would_lose_the_documents_and_is_refused(tmp_path):
     [
         ("llama", True),
         ("gemma2", False),
-        pytest.param("llama4_text", True, marks=needs("torch", "2.13")),
+        pytest.param("llama4_text", True, marks=[needs("torch", "2.13"), pytest.mark.slow]),
     ],
 )
 @torch.no_grad()

@@ -11,6 +11,7 @@ from ring_world import LOOPBACK, PATIENCE
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ring_attention.py"
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
