@@ -272,8 +272,7 @@ def test_a_model_that_is_unpickled_or_switched_in_a_new_process(tmp_path):
     models = twins(tiny_config("gpt2"))[0], twins(tiny_config("llama"))[1]
     torch.save((models, IDS, POSITIONS), tmp_path / "saved")
     source = f"""
-    import torch, causal_attention.transformers
-    causal_attention.transformers.register()
+    import torch
     models, ids, positions = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
     models[1].set_attn_implementation({OURS!r})
     for model in models:

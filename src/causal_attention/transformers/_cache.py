@@ -18,7 +18,7 @@ from ._documents import STARTS, TOKENS
 from ._older import CONFIG, DUMMY_LAYER, layer_kinds
 from ._origin import Origin, check_same, describe_config, describe_model
 from ._repeats import check_tokens_are_new
-from ._tokens import tokens_of
+from ._tokens import held_tokens
 
 _OURS = ("full_attention", "sliding_attention", "chunked_attention")
 _THEIRS = ("dummy", "conv", "linear_attention")  # they hold no keys
@@ -58,13 +58,15 @@ class Cache(transformers.Cache):
 
     Where it cannot be cut back, `generate` empties it and reads the whole prompt again. That
     happens if a window has evicted keys that would be needed, with a recurrent state, in assisted
-    or prompt-lookup decoding, and if a prompt with images or sound does not simply continue the
-    cache. It is left as it is if `position_ids` or a longer `attention_mask` say that the prompt
-    follows it.
+    or prompt-lookup decoding, with `inputs_embeds` or `token_type_ids`, and if a prompt with images
+    or sound does not simply continue the cache. If it would have to read an image that the call
+    does not bring, it refuses. The cache is left as it is if `position_ids` or a longer
+    `attention_mask` say that the prompt follows it. `generate` refuses a cache that other weights
+    have filled.
 
-    A cache that does not know its tokens, such as one from an old file, is taken for the start of
-    the prompt. `generate` then refuses a prompt that is no longer than the cache, and assisted and
-    prompt-lookup decoding, since those would feed tokens twice.
+    Tokens that a cache does not know are taken for the start of the prompt. They come from an old
+    file, from `append`, or from calling the model itself with `inputs_embeds`. `generate` refuses a
+    call that would feed them twice or lose them, such as one with assisted decoding.
     """
 
     __module__ = "causal_attention.transformers"  # pickles name it so, wherever its file moves
@@ -141,7 +143,7 @@ class Cache(transformers.Cache):
         """Stores one layer's (batch, KV heads, tokens, dim) keys and values."""
         check_tokens(k, v)
         layer = self._layer(layer_idx)
-        tokens = self._tokens(layer.get_seq_length())
+        tokens = held_tokens(self, layer.get_seq_length())
         layer.update(k.detach(), v.detach())
         setattr(self, TOKENS, tokens)  # without any that were cropped
 
@@ -173,10 +175,9 @@ class Cache(transformers.Cache):
                 )
         histories = [getattr(layer, "history", None) for layer in self.layers]
         origin = self._origin or (self._config and describe_config(self._config))
-        tokens = self._tokens(self.get_seq_length())
-        save_histories(
-            path, KIND, Saved(histories, origin, tokens if tokens is None else tokens.numpy())
-        )
+        tokens = held_tokens(self, self.get_seq_length())
+        ids = None if tokens is None else tokens.contiguous().numpy()
+        save_histories(path, KIND, Saved(histories, origin, ids))
 
     @classmethod
     def load(cls, path: Any, config: Any = None) -> "Cache":
@@ -202,6 +203,10 @@ class Cache(transformers.Cache):
         setattr(cache, TOKENS, tokens if tokens is None else torch.from_numpy(tokens))
         return cache
 
+    def __copy__(self) -> "Cache":
+        """Two caches with the same layers would not know of each other's tokens."""
+        return copy.deepcopy(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         twin = type(self).__new__(type(self))
         # It goes on following the model's own config.
@@ -226,11 +231,11 @@ class Cache(transformers.Cache):
         ours = [x for x in self.layers if isinstance(x, Layer)]
         held = max((x.get_seq_length() for x in ours), default=0)
         check_tokens_are_new(held, given)
+        if self._awaits_check:
+            self._check_origin(model)
         origin = self._origin
         if self._awaits_check or not held or origin is None:
             origin = describe_model(model)
-            if held and self._origin is not None:
-                check_same(self._origin, origin, "the loaded cache")
         for layer in ours:
             layer.finish_reordering()
         lengths = self._recurrent_lengths()
@@ -242,9 +247,10 @@ class Cache(transformers.Cache):
             self._is_torn = None in lengths or lengths != self._recurrent_lengths()
             raise
 
-    def _tokens(self, length: int) -> Tensor | None:
-        known = getattr(self, TOKENS, None)
-        return known if known is None else tokens_of(self, len(known), length).contiguous()
+    def _check_origin(self, model: Any) -> None:
+        """Too slow for every step, so it comes with each `generate` and after loading."""
+        if self._origin is not None and self.get_seq_length():
+            check_same(self._origin, describe_model(model), "the cache")
 
     def _recurrent_lengths(self) -> list[int | None]:
         theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not DUMMY_LAYER)

@@ -23,6 +23,7 @@ from ._recording import check_weights_can_be_recorded
 from ._tokens import is_our_cache, keeps_tokens, note_tokens
 
 NAME = "causal_attention"
+_REGISTERS = "_causal_attention_registers"
 _WITH_STATE = (
     "compressed_sparse_attention", "conv", "heavily_compressed_attention", "hybrid",
     "hybrid_sliding", "linear_attention", "mamba",
@@ -145,11 +146,22 @@ def _then_watch(method: Any) -> Any:
     def watching(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
         for model in self.modules() if with_parts else [self]:
+            vars(model).pop(_REGISTERS, None)
             if isinstance(model, transformers.PreTrainedModel) and is_ours(model):
                 _watch(model.__class__)
+                setattr(model, _REGISTERS, _Registers())
         return result
 
     return watching
+
+
+class _Registers:
+    """On a model, so that a process that unpickles the model gets our attention."""
+
+    def __reduce__(self) -> Any:
+        from . import register
+
+        return register, ()
 
 
 @functools.cache
@@ -194,7 +206,7 @@ def _watch(model_class: Any) -> None:
 
 def _take_notes(model: Any, given: dict[str, Any], output: Any) -> None:
     if keeps_tokens(cache := _cache_after(given, output)):
-        note_tokens(cache, given)
+        note_tokens(model, cache, given)
     if not _running.has_attended and not _is_partly_compiled(model):
         note_never_attends(model)
 

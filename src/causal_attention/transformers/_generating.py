@@ -3,23 +3,19 @@ after `enable`, makes ours. For any other model it runs as it was."""
 
 import contextlib
 import functools
-import math
 import warnings
 from typing import Any
 
 import transformers
-from torch import Tensor
 
 from .._caches import check_storage_types
+from .._torch_internals import is_recording
 from ._cache import Cache
 from ._calls import NAME, is_ours, note_never_attends
-from ._tokens import cut_back, keeps_tokens
+from ._reuse import CACHE_KEYWORDS, Generation
 
 _CACHE_OPTIONS = "_causal_attention_cache"  # a model's attribute, so that its copies have it too
-_CACHE_KEYWORDS = ("cache", "past_key_values")
 _MAKES_CACHE = "_prepare_cache_for_generation"
-_ASSISTS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-_BY_TOKEN = ("inputs", "input_ids", "attention_mask", "token_type_ids")
 
 
 def enable_on(model: Any, cache_dtype: Any) -> None:
@@ -58,9 +54,10 @@ def watch_generate() -> None:
 
     @functools.wraps(generate)
     def cutting_back(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_ours(self):
-            _cut_back(self, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs)
-        return generate(self, *args, **kwargs)
+        if not is_ours(self) or is_recording():
+            return generate(self, *args, **kwargs)
+        given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+        return Generation(self, given).run(lambda: generate(self, *args, **kwargs))
 
     mixin.generate = cutting_back
     with contextlib.suppress(AttributeError):
@@ -70,42 +67,16 @@ def watch_generate() -> None:
 def _then_ours(make_cache: Any) -> Any:
     @functools.wraps(make_cache)
     def making(self: Any, settings: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
-        was_given = any(arguments.get(name) is not None for name in _CACHE_KEYWORDS)
+        was_given = any(arguments.get(name) is not None for name in CACHE_KEYWORDS)
         result = make_cache(self, settings, arguments, *args, **kwargs)
         options = getattr(self, _CACHE_OPTIONS, None)
         if options is None or was_given or settings.is_assistant:
             return result
         if self.config.get_text_config(decoder=True)._attn_implementation == NAME:
-            for name in _CACHE_KEYWORDS:
+            for name in CACHE_KEYWORDS:
                 theirs = arguments.get(name)
                 if type(theirs) is transformers.DynamicCache and not theirs.offloading:
                     arguments[name] = Cache(self.config, **options)
         return result
 
     return making
-
-
-def _cut_back(model: Any, given: dict[str, Any]) -> None:
-    cache: Any = next((given[x] for x in _CACHE_KEYWORDS if given.get(x) is not None), None)
-    ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
-    mask = given.get("attention_mask")
-    # Positions of the caller's own, or a longer mask, say that the prompt follows the cache.
-    if not keeps_tokens(cache) or given.get("position_ids") is not None:
-        return
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
-        return
-    if mask is not None and mask.shape != ids.shape:
-        return
-
-    def setting(name: str) -> Any:
-        configs = given.get("generation_config"), model.generation_config
-        found = given.get(name), *(getattr(x, name, None) for x in configs)
-        return next((x for x in found if x is not None), None)
-
-    least = 0.0
-    if any(isinstance(x, Tensor) and name not in _BY_TOKEN for name, x in given.items()):
-        least = cache.get_seq_length()  # equal tokens may stand for other images or sounds
-    if any(setting(name) is not None for name in _ASSISTS):
-        least = math.inf  # these feed the whole prompt
-    rows = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-    cut_back(cache, model.config, ids, mask, rows, least)
