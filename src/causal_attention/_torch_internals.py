@@ -187,6 +187,11 @@ def compiles_one_graph() -> Any:
     return _attribute(_needed(name, feature)(), "one_graph", feature)
 
 
+def compile_time_hook() -> Any:
+    """It calls a function while `torch.compile` traces, and shows it the locals of the caller."""
+    return _needed("torch._dynamo.comptime:comptime", "abs() in a compiled score function")
+
+
 def _attribute(owner: Any, name: str, feature: str) -> Any:
     if not hasattr(owner, name):
         raise _moved(f"{type(owner).__name__}:{name}", feature)
@@ -202,6 +207,14 @@ def exports_to_onnx() -> bool:
 def may_be_recomputed() -> bool:
     """Whether this may be either run of an activation checkpoint, but for a reentrant first one."""
     return _saving_hooks(True) is not None or _backward_pass() != -1
+
+
+def refuse_second_derivative(function: str) -> None:
+    """In its backward pass. With `once_differentiable`, `hessian` would give zeros."""
+    if torch.is_grad_enabled():
+        raise ValueError(
+            f"create_graph is True; expected False, as {function} has no second derivative"
+        )
 
 
 def is_fused(*arguments: Any, **keywords: Any) -> bool:

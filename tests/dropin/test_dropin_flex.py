@@ -141,6 +141,115 @@ def test_it_compiles_whole_and_sees_new_values(backend):
     assert_matches(inputs, None, call=compiled)
 
 
+@pytest.mark.filterwarnings("ignore:While compiling")
+@pytest.mark.parametrize("tracer", ["compile", "export", "strict export"])
+def test_a_module_with_a_learned_table_is_traced(tracer):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(learned(4, 150).detach())
+
+        def forward(self, q, k, v):
+            return flex_attention(q, k, v, lambda s, b, h, i, j: s + self.table[h, (i - j).abs()])
+
+    torch.compiler.reset()
+    layer, inputs = Layer(), tuple(leaves(kv_heads=4))
+    if tracer == "compile":
+        traced = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    else:
+        traced = torch.export.export(layer, inputs, strict="strict" in tracer).module()
+    losses = [(x(*inputs).square().sum(), [*x.parameters()]) for x in (traced, layer)]
+    torch.testing.assert_close(*(torch.autograd.grad(*x) for x in losses))
+
+
+def every_operator(s, b, h, i, j):
+    total = abs(s) + abs(-abs(i - j)) / 9 + 2 / (s * s + 1) + 2**s + (1 - s) ** 2 + (+s) % 3
+    total -= (3 & j) + (j | i) % 5 + (j ^ 3) // 7 + 7 % (j + 1) + (1 << h) + (~j >> 4)
+    total = total + F.tanh(abs(s)) + F.sigmoid(i - j)
+    return total / 9 + (3 < j) + (s >= 0) + (i != j)  # noqa: SIM300
+
+
+@pytest.mark.filterwarnings("ignore:While compiling")
+@pytest.mark.parametrize("exports", [False, True])
+def test_a_compiler_hides_no_operator(exports):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return flex_attention(q, k, v, every_operator, mask)
+
+    torch.compiler.reset()
+    mask = block_mask(lambda b, h, i, j: abs(i - j) < 9, None, None, 37, 150)
+    inputs = tuple(leaves(kv_heads=4))
+    if exports:
+        traced = torch.export.export(Layer(), inputs, strict=True).module()
+    else:
+        traced = torch.compile(Layer(), fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(*inputs), Layer()(*inputs))
+
+
+def test_a_compiled_rule_keeps_its_numbers_whole():
+    times = 1.7e9 + torch.arange(300).double()
+    mask = block_mask(lambda b, h, i, j: (1.7e9 + 103.5 - times[j] > 0) & (5 - i % 7 != 0.1))
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    assert_matches(leaves(queries=300, keys=300), None, mask, call=compiled)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_partly_indexed_tensor_has_its_other_axes(compiles):
+    def score_mod(s, b, h, i, j):
+        rows = GATES[b]
+        return s + rows[h][j % (rows.shape[-1] - len(rows))] * rows[h].numel() / 300
+
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    inputs, (_, heads, length) = leaves(kv_heads=4), GATES.shape
+    found = (compiled if compiles else flex_attention)(*inputs, score_mod)
+    expected = flex_attention(
+        *inputs, lambda s, b, h, i, j: s + GATES[b, h, j % (length - heads)] * length / 300
+    )
+    assert torch.equal(found, expected)
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v = leaves(kv_heads=4)
+    with pytest.raises(ValueError, match="create_graph is True"):
+        torch.autograd.functional.jvp(lambda x: flex_attention(x, k, v), q, q)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def partly_constant(s, b, h, i, j):
+    with torch.no_grad():
+        constant = s.tanh()
+    return s - constant
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j: Reversed.apply(s),
+        lambda s, b, h, i, j: s + Reversed.apply(GATES[b, h, j]),
+        partly_constant,
+        lambda s, b, h, i, j: s - s.data / 2,
+    ],
+)
+def test_a_function_that_changes_its_gradient_unseen_is_refused(score_mod, compiles):
+    torch.compiler.reset()
+    call = torch.compile(flex_attention, backend="aot_eager") if compiles else flex_attention
+    with pytest.raises(NotImplementedError, match="detach"):
+        call(*leaves(kv_heads=4), score_mod)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "named"),
     [

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from dropin_flex import assert_matches, learned, leaves
@@ -162,3 +163,42 @@ def test_minus_infinity_hides_nan(queries):
     clean = results()
     inputs[1].data[:, :, ::5] = inputs[2].data[:, :, ::5] = math.nan
     assert all(map(torch.equal, results(), clean))
+
+
+TENTHS, BYTES, TIMES = torch.arange(150) % 5 / 10, (IDS * 51).to(torch.uint8), 2**40 + IDS
+HALVES = TENTHS.bfloat16()
+
+
+def counts_in_place(s, b, h, i, j):
+    offset = torch.zeros((), dtype=torch.long)
+    for _ in range(3):
+        s = s + (i - j == offset)
+        offset += 2
+    return s
+
+
+def changes_an_alias(s, b, h, i, j):
+    total = s * 1
+    alias = total.to(s.dtype)
+    alias += j / 50
+    return total
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j: s + (TENTHS[j] <= 0.1) + (TENTHS[j] == 0.3) + TIMES[j] % 3,
+        lambda s, b, h, i, j: s + (HALVES[j] > 0.1) + (BYTES[j] == -1),
+        lambda s, b, h, i, j: s + ((1 << (i - j)) > 0) + (100 >> (i - j)) / 50,
+        lambda s, b, h, i, j: s + (j + 900).double().log10().floor(),
+        lambda s, b, h, i, j: s + torch.atan2(ONE * (i - j), (i - j) * 1.0),
+        lambda s, b, h, i, j: s * np.float32(0.5) + (i - j < np.int64(5)) + TABLE[np.int64(1), j],
+        lambda s, b, h, i, j: torch.max(s.where(condition=i > j, other=0.5), other=-s),
+        lambda s, b, h, i, j: s + TABLE.type_as(s)[h, j],
+        counts_in_place,
+        changes_an_alias,
+    ],
+)
+@pytest.mark.parametrize("queries", [1, 37])
+def test_corners_of_pytorchs_meaning(score_mod, queries):
+    assert_matches(leaves(queries=queries), score_mod, captured=[TABLE, ONE])

@@ -26,6 +26,7 @@ REFUSES = {
     "_assert_async": "assert in a graph",
     "tree_map_only": "lazy tensors",
     "current_tx": "fullgraph",
+    "comptime": "hidden steps",
     "TransformGetItemToIndex": "mapped indexing",
 }
 SLOWS = {
@@ -96,6 +97,7 @@ def features():
         "assert in a graph": lambda: internals.assert_in_graph(torch.tensor(True), ""),
         "lazy tensors": lambda: internals.tree_map_only(int, str, [1]),
         "fullgraph": fullgraph,
+        "hidden steps": lambda: internals.compile_time_hook()(None),
         "mapped indexing": mapped_indexing,
     }
 

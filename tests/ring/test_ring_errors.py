@@ -97,8 +97,9 @@ def on_different_calls():
     loss = ring_attention(q.requires_grad_(), k, v).sum()
     with pytest.raises(ValueError, match=r"ring_attention on rank . but the backward pass"):
         ring_attention(q, k, v) if is_last() else loss.backward(retain_graph=True)
-    with pytest.raises(ValueError, match="create_graph is True"):
-        torch.autograd.grad(loss, q, create_graph=is_last())
+    for total in (loss, unshard(q).sum()):
+        with pytest.raises(ValueError, match="create_graph is True"):
+            torch.autograd.grad(total, q, create_graph=is_last())
     assert_ring_still_works()
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._arrays import check_finite, to_numpy, with_four_axes
 from .._masks import PLAIN_CAUSAL, check_fit, check_is_mask, fingerprint, lower
 from .._plan import Options, Plan, Source, framework_of, make_plan, read_inputs, run_part, to_rank
+from .._torch_internals import refuse_second_derivative
 from . import _passes as passes
 from ._agreement import Claims, agree, checksum
 from ._pairs import visible_pairs
@@ -108,11 +109,7 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         def check() -> tuple[tuple[Tensor, ...], Claims]:
-            if torch.is_grad_enabled():
-                raise ValueError(
-                    "create_graph is True; expected False, as ring_attention has no second "
-                    "derivative"
-                )
+            refuse_second_derivative("ring_attention")
             return ctx.saved_tensors, Claims(ctx.facts, {})
 
         saved, *_ = agree(ctx.route.ring, "the backward pass of ring_attention", grad_out, check)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._arrays import is_integer, is_traced, type_name
 from .._plan import framework_of
+from .._torch_internals import refuse_second_derivative
 from ._agreement import Claims, agree
 from ._ranks import Ring
 from ._zigzag import Zigzag
@@ -90,9 +90,12 @@ class _Unshard(torch.autograd.Function):
         return whole
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        agree(ctx.ring, "the backward pass of unshard", grad, lambda: (None, Claims(ctx.facts, {})))
+        def check() -> tuple[None, Claims]:
+            refuse_second_derivative("unshard")
+            return None, Claims(ctx.facts, {})
+
+        agree(ctx.ring, "the backward pass of unshard", grad, check)
         wide = torch.promote_types(grad.dtype, torch.float32)
         total = grad.new_empty(grad.shape, dtype=wide).copy_(grad)
         ctx.ring.sum_in_place(total)

@@ -6,6 +6,8 @@ assembly.py      a graph as the kernel's code: csrc/score_program.hpp
 derivatives.py   the graph of its gradients
 lowering.py      a trace as a graph
 tracing.py       what a user's function does, step by step
+hidden.py        the steps that a compiler does not show
+names.py         the names under which PyTorch shows each step
 functions.py     PyTorch's functions in the graph's operations
 values.py        the graph
 """
@@ -75,7 +77,8 @@ def flex_attention(
     tables = None if block_mask is None else read_block_mask(block_mask, q.shape[2], k.shape[2])
     traced = None
     if score_mod is not None:
-        traced = trace(score_mod, "score_mod", (passes.sum_type(q), *_INDICES))
+        types = passes.sum_type(q), *_INDICES
+        traced = trace(score_mod, "score_mod", types, q if q.requires_grad else k)
     if is_watched():
         rule = None if tables is None else trace(tables.rule, "mask_mod", _INDICES)
         out, lse, stats = operators.attend(q, k, v, (traced, rule), tables, scale)

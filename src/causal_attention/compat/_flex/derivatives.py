@@ -12,6 +12,12 @@ def _share(is_chosen: Term, is_tied: Term, grad: Term) -> Term:
     return is_tied.select(grad * 0.5, is_chosen.select(grad, 0.0))
 
 
+def _over_radius_squared(part: Term, a: Term, b: Term) -> Term:
+    """0 at the origin, which an angle between positions meets on the diagonal."""
+    squared = a * a + b * b
+    return squared.equals(0).select(0.0, part / squared)
+
+
 # For each operand, its gradient from (the result's gradient, the result, the operands).
 _RULES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
     "select": (None, lambda g, y, c, *_: c.select(g, 0.0), lambda g, y, c, *_: c.select(0.0, g)),
@@ -44,8 +50,8 @@ _RULES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
         lambda g, y, a, b: (a.equals(0) & (b >= 0)).select(0.0, g * y * a.apply("log")),
     ),
     "atan2": (
-        lambda g, y, a, b: g * b / (a * a + b * b),
-        lambda g, y, a, b: -g * a / (a * a + b * b),
+        lambda g, y, a, b: _over_radius_squared(g * b, a, b),
+        lambda g, y, a, b: _over_radius_squared(-g * a, a, b),
     ),
     "remainder": (lambda g, *_: g, lambda g, y, a, b: g * (y - a) / b),
     **{f"round_to_{name}": (lambda g, *_: g,) for name in ("float32", "float16", "bfloat16")},

@@ -138,7 +138,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "square": lambda input: input * input,
     "reciprocal": lambda input: 1.0 / input,
     "rsqrt": lambda input: 1.0 / input.apply("sqrt"),
-    "log10": lambda input: input.apply("log") / math.log(10),
+    "log10": lambda input: input.apply("log2") * math.log10(2),  # exact at the powers of ten
     "tan": lambda input: input.apply("sin") / input.apply("cos"),
     "atan": lambda input: input.apply("atan2", 1.0),
     "atan2": lambda input, other: input.apply("atan2", other),

@@ -59,10 +59,10 @@ def _replay(traced: Trace, *indices: Tensor) -> Any:
     for name, dtype, numbers, keywords in read_steps(traced.steps):
         if name in ("none", "input", "tensor", "number"):
             found = numbers and (indices if name == "input" else traced.captured)[numbers[0]]
-            if name == "number" and dtype == torch.float64:
-                found = found.float()  # a Python number does not widen a tensor
+            if name == "number":
+                found = found.item()  # it takes the type of the tensor that it meets
         elif name == "cast":
-            found = results[numbers[0]].to(dtype)
+            found = torch.as_tensor(results[numbers[0]], dtype=dtype)
         else:
             function = _REPLAYED.get(name) or getattr(torch, name, None) or vars(functional)[name]
             named = {keyword: results[x] for keyword, x in keywords.items()}

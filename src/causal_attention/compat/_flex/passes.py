@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._masks import Mask
 from ..._plan import Options, Source, differentiate_part, make_plan, run_part
+from ..._torch_internals import refuse_second_derivative
 from .assembly import assemble
 from .lowering import Lowered
 from .tracing import Trace
@@ -79,8 +80,8 @@ class Attend(torch.autograd.Function):
         return out, lse, stats
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> Any:
+        refuse_second_derivative("flex_attention")
         saved, learned = ctx.saved_tensors, list(ctx.needs_input_grad[4:])
         found = iter(backward(ctx.job, saved[:3], saved[3:5], (grad_out, grad_lse), learned))
         return None, *(next(found) if x else None for x in [True, True, True, *learned])

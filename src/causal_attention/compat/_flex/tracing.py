@@ -13,39 +13,23 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .functions import FUNCTIONS, KEYWORDS
+from .names import BY_TYPE, CASTS, COMPARISONS, IN_PYTHON, plain_name
 
 _AXES = 9  # of a symbol
+_STRIDES = (0,) * _AXES  # no operation gives its result these
 _TYPES = {
     getattr(torch, name): name
     for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 }
-_OPERATORS = {
-    "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and",
-    "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not", "pos": "positive",
-    "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
-    **{name: name for name in ("add", "sub", "mul", "div", "pow", "neg", "abs")},
-    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-}  # fmt: skip
-_ALIASES = {
-    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
-    "absolute": "abs", "clip": "clamp", "not_equal": "ne", "less": "lt", "less_equal": "le",
-    "greater": "gt", "greater_equal": "ge", "min": "minimum", "max": "maximum", "arctan": "atan",
-    "arctan2": "atan2", "log_sigmoid": "logsigmoid", "special_expit": "sigmoid", "fix": "trunc",
-}  # fmt: skip
-_CASTS = (
-    "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "short", "bool",
-    "char", "byte", "as_tensor", "clone", "contiguous",
-)  # fmt: skip
-# These ask only for a symbol's type and device.
-_BY_TYPE = (
-    "__get__", "size", "dim", "numel", "is_floating_point", "result_type", "new_ones", "new_zeros",
-    "new_full", "new_tensor", "ones_like", "zeros_like", "full_like",
-)  # fmt: skip
-_IN_PYTHON = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
+_HIDDEN = ("abs", "sigmoid", "tanh")  # a compiler hides Python's `abs`, `F.sigmoid` and `F.tanh`
+_AS_METHOD = "Use a tensor's method, as in x.abs() for abs(x)"
+_DETACH = "For a value without a gradient, use .detach()"
+_EACH_AXIS = "Give a captured tensor an index for each axis"
 
 
 class Trace(NamedTuple):
@@ -69,16 +53,18 @@ def read_steps(steps: str) -> Iterator[Operation]:
         yield Operation(name, getattr(torch, dtype), arguments, keywords)
 
 
-def trace(function: Callable[..., Any], name: str, types: Sequence[torch.dtype]) -> Trace:
-    """`types` are those of its arguments."""
+def trace(
+    function: Callable[..., Any], name: str, types: Sequence[torch.dtype], source: Any = None
+) -> Trace:
+    """`types` are those of its arguments. The floats among them come from the tensor `source`."""
     recorder = _Recorder(name)
-    symbols = [recorder.add("input", dtype, [str(place)]) for place, dtype in enumerate(types)]
+    symbols = [recorder.add("input", x, [str(place)], source) for place, x in enumerate(types)]
     with recorder:
         result = function(*symbols)
     if not isinstance(result, (Tensor, bool, int, float)):
         raise TypeError(f"{name} returned a {type(result).__name__}; expected a tensor")
     dtype = result.dtype if isinstance(result, Tensor) else types[0]
-    recorder.add("cast", dtype, [recorder.scalar(result, "its result")])
+    recorder.apply("cast", dtype, [recorder.scalar(result, "its result")])
     return Trace(";".join(recorder.steps), recorder.captured)
 
 
@@ -100,82 +86,132 @@ def _sample(value: Any) -> Any:
 class _Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.has_gradients = name, torch.is_grad_enabled()
         self.steps: list[str] = []
         self.captured: list[Any] = []
-        self.axes_left: list[int] = []  # of each step's result
-        self.latest: list[int] = []  # for each step, the one that has since changed it in place
+        self.parts: list[tuple[Tensor, int]] = []  # of tensors that need more indices, and steps
+        # For each step:
+        self.sources: list[Any] = []  # a tensor that gets a gradient through it, or None
+        self.latest: list[int] = []  # the step that has since changed it in place
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (_holds_symbol(args) or _holds_symbol(kwargs.values())):
-            return func(*args, **kwargs)
         name = f"{func.__name__}"  # only so does the compiler take it for a constant
-        if name == "__getitem__":
+        plain, is_reflected, is_in_place = plain_name(name)
+        has_symbol = _holds_symbol(args) or _holds_symbol(kwargs.values())
+        is_part = len(args) > 0 and self._part(args[0]) is not None
+        if plain == "getitem" and (has_symbol or is_part):
             return self._index(*args)
-        if name in _IN_PYTHON:
+        if is_part and name not in BY_TYPE:
+            self._refuse(f"{name} of a whole axis", _EACH_AXIS)
+        if not has_symbol:
+            writes = (is_in_place or plain == "setitem") and len(args) > 0
+            if writes and [x for x in self.captured if x is args[0]]:
+                self._refuse(f"{name} on a tensor that it has read", "Write x = x + y for x += y")
+            return func(*args, **kwargs)
+        if name in IN_PYTHON:
             self._refuse("a score or an index as a Python value", "For a choice, use torch.where")
-        plain, is_reflected, is_in_place = _plain_name(name)
-        is_passive = name in _BY_TYPE and not _holds_symbol([*args[1:], *kwargs.values()])
-        if not (is_passive or plain in FUNCTIONS or name in _CASTS):
+        is_passive = name in BY_TYPE and not _holds_symbol([*args[1:], *kwargs.values()])
+        if not (is_passive or plain in FUNCTIONS or name in CASTS):
             self._refuse(name)
-        if name in ("min", "max") and (len(args) != 2 or not isinstance(args[1], Tensor)):
+        second = args[1] if len(args) == 2 else kwargs.get("other")
+        if name in ("min", "max") and not isinstance(second, Tensor):
             self._refuse(f"{name} along an axis")
         # PyTorch checks the arguments, and says what type comes of them.
         sample = func(*[_sample(x) for x in args], **{x: _sample(kwargs[x]) for x in kwargs})
+        if name == "__get__" and isinstance(sample, Tensor):
+            self._refuse("an attribute such as .data", _DETACH)
         if is_passive:
             return sample
-        if name in _CASTS:
-            return self.add("cast", sample.dtype, [self.scalar(args[0], name)])
+        dtype = sample.dtype
+        if name in CASTS:
+            if not _is_symbol(args[0]):  # as in table.type_as(score)
+                return args[0].to(dtype)
+            is_copy = dtype != args[0].dtype or name == "clone" or kwargs.get("copy")
+            return self.apply("cast", dtype, [self.scalar(args[0], name)]) if is_copy else args[0]
+
         if is_reflected:
             args = (args[1], args[0])
         elif plain == "where" and func is not torch.where:  # the method's first is the choice
-            args = (args[1], args[0], *args[2:])
+            other = {"other": args[2]} if len(args) > 2 else {}
+            args, kwargs = args[1:2], {"input": args[0], **other, **kwargs}
+        symbol = self._record(name, plain, dtype, args, kwargs)
+        if not is_in_place:
+            return symbol
+        if not _is_symbol(args[0]):
+            self._refuse(f"{name} on a captured tensor", "Write x = x + y for x += y")
+        if args[0].stride() != _STRIDES:
+            self._refuse(f"{name} on a result that a compiler hides", _AS_METHOD)
+        self.latest[args[0].shape[-1]] = symbol.shape[-1]
+        return args[0]
+
+    def _record(self, name: str, plain: str, dtype: Any, args: Any, kwargs: Any) -> Tensor:
         if plain == "div" and kwargs.get("rounding_mode"):
             plain = "floor_divide" if kwargs["rounding_mode"] == "floor" else "trunc_divide"
         elif plain == "gelu" and kwargs.get("approximate") == "tanh":
             plain = "gelu_tanh"
-        words = [self.scalar(x, name) for x in args if x is not False or plain != "relu"]
+        operands = [("", x) for x in args if x is not False or plain != "relu"]
         for keyword in kwargs:
             if keyword in KEYWORDS:
-                words.append(f"{keyword}={self.scalar(kwargs[keyword], name)}")
+                operands.append((f"{keyword}=", kwargs[keyword]))
             elif keyword not in ("rounding_mode", "approximate") and kwargs[keyword] is not False:
                 self._refuse(f"{name} with {keyword}=")
-        symbol = self.add(plain, sample.dtype, words)
-        if is_in_place:
-            if not _is_symbol(args[0]):
-                self._refuse(f"{name} on a captured tensor", "Write x = x + y for x += y")
-            self.latest[args[0].shape[-1]] = symbol.shape[-1]
-            return args[0]
-        return symbol
+        numbers = [self.scalar(x, name) for _, x in operands]
+        if plain in COMPARISONS:  # their result does not show the type in which they work
+            common = torch.mul(*[_sample(x) for _, x in operands]).dtype
+            if common != torch.int64:
+                numbers = [self.apply("cast", common, [x]).shape[-1] for x in numbers]
+        return self.apply(plain, dtype, numbers, [keyword for keyword, _ in operands])
 
-    def add(self, name: str, dtype: torch.dtype, words: list[str], axes_left: int = 0) -> Tensor:
+    def apply(self, name: str, dtype: Any, numbers: list[int], keywords: Any = None) -> Tensor:
+        """Adds an operation on earlier steps."""
+        sources = [self.sources[x] for x in numbers if self.sources[x] is not None]
+        if name == "detach" or not dtype.is_floating_point:
+            sources = []
+        if sources and not torch.is_grad_enabled():
+            self._refuse("torch.no_grad() or an autograd.Function", _DETACH)
+        words = [f"{keywords[i] if keywords else ''}{x}" for i, x in enumerate(numbers)]
+        return self.add(name, dtype, words, sources[0] if sources else None)
+
+    def add(self, name: str, dtype: Any, words: list[str], source: Any = None) -> Tensor:
         if dtype not in _TYPES:
             self._refuse(f"the type {dtype}")
+        learns = self.has_gradients and dtype.is_floating_point and source is not None
+        source = source if learns and source.requires_grad else None
         number = len(self.steps)
         self.steps.append(" ".join([name, _TYPES[dtype], *words]))
-        self.axes_left.append(axes_left)
+        self.sources.append(source)
         self.latest.append(number)
-        return torch.empty((0,) * (_AXES - 1) + (number,), dtype=dtype, device="cpu")
+        lengths = (0,) * (_AXES - 1) + (number,)
+        if source is None:
+            return torch.empty_strided(lengths, _STRIDES, dtype=dtype, device="cpu")
+        # Without a gradient, a compiler would take an autograd.Function for its forward alone.
+        return source[None][:0].to(dtype).as_strided(lengths, _STRIDES)  # type: ignore[no-any-return]
 
-    def scalar(self, value: Any, user: str) -> str:
-        if isinstance(value, Tensor) and not _is_symbol(value) and value.numel() == 1:
-            value = value.reshape(())
-        number = self._step_of(value, user)
-        if self.axes_left[number]:
-            self._refuse(f"{user} of a whole axis", "Give a captured tensor an index for each axis")
-        return str(number)
+    def scalar(self, value: Any, user: str) -> int:
+        if isinstance(value, Tensor) and not _is_symbol(value):
+            if value.numel() != 1 or value.is_meta:
+                self._refuse(f"{user} of a whole axis", _EACH_AXIS)
+            value = value.reshape(()).clone()  # the function may go on to change it
+        return self._step_of(value, user)
+
+    def _part(self, value: Any) -> int | None:
+        """The step of a partly indexed tensor, which has its true shape and no values."""
+        is_meta = isinstance(value, Tensor) and value.is_meta
+        found = [number for x, number in self.parts if x is value] if is_meta else []
+        return found[0] if found else None
 
     def _step_of(self, value: Any, user: str) -> int:
         if _is_symbol(value):
-            return self.latest[value.shape[-1]]  # type: ignore[no-any-return]
+            return self._step_of_symbol(value)
         place = [str(len(self.captured))]
+        value = value.item() if isinstance(value, np.generic) else value
         if value is None:
             self.add("none", torch.bool, [])
         elif isinstance(value, Tensor):
             if value.device.type != "cpu":
                 raise ValueError(f"{self.name} uses a tensor on {value.device}; expected the CPU")
-            self.add("tensor", value.dtype, place, value.ndim)
+            self.add("tensor", value.dtype, place, value)
             self.captured.append(value)
         elif isinstance(value, (bool, int, float)):
             kind = torch.float64 if isinstance(value, float) else torch.int64
@@ -185,38 +221,49 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             self._refuse(f"{user} with a {type(value).__name__}")
         return len(self.steps) - 1
 
+    def _step_of_symbol(self, symbol: Tensor) -> int:
+        """A compiler runs some operations without showing them to us, but each leaves a trace."""
+        number: int = symbol.shape[-1]
+        if sum(symbol.shape) != number or (
+            self.sources[number] is not None and not symbol.requires_grad
+        ):
+            self._refuse("an attribute such as .data", _DETACH)
+        if symbol.stride() == _STRIDES:
+            return self.latest[number]
+        from .hidden import operations_behind
+
+        is_unchanged = self.latest[number] == number
+        for name in operations_behind(symbol):
+            if not (name in _HIDDEN and is_unchanged):
+                self._refuse(f"{name} where a compiler hides it", _AS_METHOD)
+            number = self.apply(name, symbol.dtype, [number]).shape[-1]
+        return number
+
     def _index(self, table: Tensor, indices: Any) -> Tensor:
         indices = indices if isinstance(indices, tuple) else (indices,)
-        number = self._step_of(table, "indexing")
-        axes_left = self.axes_left[number] - len(indices)
+        shape = () if _is_symbol(table) else table.shape
+        if (number := self._part(table)) is None:
+            number = self._step_of(table, "indexing")
         for index in indices:
-            if not isinstance(index, (Tensor, int)):
+            if not isinstance(index, (Tensor, int, np.integer)):
                 self._refuse(f"indexing with a {type(index).__name__}", "Give each axis an integer")
             if isinstance(index, Tensor) and index.dtype not in (torch.int32, torch.int64):
                 self._refuse(f"indexing with {index.dtype}", "Cast the index with .long()")
-        if axes_left < 0:
+        if len(indices) > len(shape):
             raise IndexError(f"{self.name} gives a tensor more indices than it has axes")
-        words = [str(number)] + [self.scalar(index, "indexing") for index in indices]
-        return self.add("index", table.dtype, words, axes_left)
+        numbers = [number] + [self.scalar(index, "indexing") for index in indices]
+        symbol = self.apply("index", table.dtype, numbers)
+        if len(indices) == len(shape):
+            return symbol
+        part = torch.empty(shape[len(indices) :], dtype=table.dtype, device="meta")
+        self.parts.append((part, symbol.shape[-1]))
+        return part
 
     def _refuse(self, what: str, remedy: str = "docs/flex.md lists what it can") -> None:
         where = "" if torch.compiler.is_dynamo_compiling() else _users_line()
         raise NotImplementedError(
             f"{self.name} uses {what}, which flex_attention cannot fuse{where}. {remedy}"
         )
-
-
-def _plain_name(name: str) -> tuple[str, bool, bool]:
-    """As in `FUNCTIONS`; whether its operands come swapped; and whether it works in place."""
-    if name.startswith("__"):
-        name = name[2:-2]
-        if name not in _OPERATORS and name[1:] in _OPERATORS:
-            return _OPERATORS[name[1:]], name[0] == "r", name[0] == "i"
-        return _OPERATORS.get(name, name), False, False
-    if name == "rsub":
-        return "sub", True, False
-    plain = name[:-1] if name.endswith("_") else name
-    return _ALIASES.get(plain, plain), False, plain != name
 
 
 def _users_line() -> str:

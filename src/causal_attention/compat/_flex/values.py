@@ -159,10 +159,10 @@ class Term:
         return _bitwise("xor_", self, other)
 
     def __lshift__(self, other: Any) -> "Term":
-        return _binary("shift_left", lambda a, b: a << min(max(b, 0), 64), self, other)
+        return _binary("shift_left", lambda a, b: 0 if b < 0 else a << min(b, 64), self, other)
 
     def __rshift__(self, other: Any) -> "Term":
-        return _binary("shift_right", lambda a, b: a >> max(b, 0), self, other)
+        return _binary("shift_right", lambda a, b: a >> (63 if b < 0 else b), self, other)
 
 
 def _alike(graph: Recording, first: Any, second: Any) -> tuple[Term, Term]:
@@ -173,13 +173,14 @@ def _alike(graph: Recording, first: Any, second: Any) -> tuple[Term, Term]:
 def _binary(
     operation: str, function: Callable[..., Any], first: Term, second: Any, neutral: Any = None
 ) -> Term:
-    """On integers, `function` must have its extremes at the ends of their ranges."""
+    """On integers, `function` must have its extremes at the ends of their ranges, or at b = 0."""
     a, b = _alike(first.graph, first, second)
     if neutral is not None and b.known == neutral:
         return a
     if a.span is None:
         return a.graph.make(operation, a, b)
-    ends = [function(x, y) for x in a.span for y in b.span]
+    zero = (0,) if b.span[0] < 0 < b.span[1] else ()
+    ends = [function(x, y) for x in a.span for y in (*b.span, *zero)]
     span = min(ends), max(ends)
     if span[0] < _ANY[0] or span[1] > _ANY[1]:  # it may wrap
         span = _ANY
