@@ -76,6 +76,24 @@ def large_v_meets_no_gradient(arrays):
     arrays[3][..., 3] = 0
 
 
+def fix_scores(arrays, keys, score):
+    q, k = arrays[:2]
+    q[..., 0], k[..., 0], k[:, :, keys] = 4, 0, 0
+    k[:, :, keys, 0] = score * q.shape[3] ** 0.5 / 4
+
+
+def a_sink_has_a_small_value(arrays):
+    fix_scores(arrays, 0, 12)
+    arrays[2] += arrays[2][:, :, 1:2].copy()
+    arrays[2][:, :, 0] *= 0.01
+
+
+def large_values_have_no_weight(arrays):
+    fix_scores(arrays, slice(20), -20)
+    arrays[2][:, :, :20] *= 3000
+    arrays[3] /= 8  # or the textbook overflows in float16
+
+
 def offset_keys_and_uneven_rows(arrays):
     arrays[1] += 5
     arrays[3] *= np.geomspace(1e-3, 10, 300)[::-1, None]
@@ -87,6 +105,8 @@ def offset_keys_and_uneven_rows(arrays):
     [
         *(scaled_channel(*x) for x in [(0, 1), (0, 10), (1, 10), (2, 100), (3, 100)]),
         large_v_meets_no_gradient,
+        a_sink_has_a_small_value,
+        large_values_have_no_weight,
         offset_keys_and_uneven_rows,
     ],
 )

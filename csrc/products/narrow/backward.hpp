@@ -35,22 +35,26 @@ class NarrowGradientProduct : public NarrowProduct<F, FloatGradientProduct<float
     grad_weights_.forget_tile(), keys_.forget_tile();
   }
 
-  // A large channel of V may meet a small one of dO, so the error is judged against the result.
+  // A large channel of V may meet a small one of dO, and the keys with the weight may have the
+  // small values, as an attention sink does. So the error is judged against the result that counts.
   void find_grad_weights(ScoreTile<float>& weights, Tile<float>& target, int index,
                          TilePrefetch& prefetch) {
-    constexpr float kMostError = 2.5e-4f;  // of the lane's largest
+    constexpr float kMostError = 6e-4f;  // of the lane's mean |dW| under its weights
     const auto exact = [&] { exact_.find_grad_weights(weights, target, index, prefetch); };
     const auto error = [&](int lane) { return grad_weights_.error(index, lane); };
     LaneSet served = Base::among(whole_, [&](int lane) { return error(lane) < kInfinity<float>; });
     if (!served) return exact();
     grad_weights_.multiply(index, span_of(served), target.cells, prefetch);
     served = Base::among(served, [&](int lane) {
-      Batch<float> peaks = {};
+      const Vec<float> least = error(lane) * (1 / kMostError);
+      Batch<float> spare = {};
       for (int key = 0; key < kKeyTile; key += kBatch) {
-        UNROLL for (int i = 0; i < kBatch; ++i) peaks[i] =
-            max(peaks[i], magnitude<float>(load(target.at(key + i, lane))));
+        UNROLL for (int i = 0; i < kBatch; ++i) {
+          const Vec<float> size = magnitude<float>(load(target.at(key + i, lane)));
+          spare[i] = fma(load(weights.at(key + i, lane)), size - least, spare[i]);
+        }
       }
-      return error(lane) <= kMostError * max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+      return (spare[0] + spare[1]) + (spare[2] + spare[3]) >= 0;
     });
     if (served == all_lanes(weights)) return;
     std::copy_n(target.cells, kKeyTile * kPanel<float>, spare_.get());
