@@ -180,6 +180,16 @@ def has_tangents(*values: Any) -> bool:
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Where `torch.compile` gives up on a caller, it goes on to compile what that calls."""
+    shielded = outside_graph(function)  # its first call loads the compiler
+
+    def entry(*arguments: Any, **keywords: Any) -> Any:
+        return (shielded if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return entry
+
+
 def compiles_one_graph() -> Any:
     """Whether the running `torch.compile` has `fullgraph=True`."""
     name = "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"

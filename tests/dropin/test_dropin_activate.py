@@ -190,6 +190,44 @@ def test_dropout_is_served_with_both_derivatives():
             assert torch.autograd.gradgradcheck(call, inputs)
 
 
+@pytest.mark.parametrize(("shape", "dropout"), [(SHAPE, 0.1), (SHAPE[1:], 0)])
+def test_what_pytorch_does_not_fuse_may_be_written_to(shape, dropout):
+    def call():
+        first, second = leaves(shape, shape)
+        q, k = first * 1, second * 1
+        q += sdpa(q, k, second, dropout_p=dropout)
+        k *= q
+        with torch.no_grad():
+            plain = sdpa(q, k, k, dropout_p=dropout)
+        plain += first
+        return with_gradients(k + plain, (first, second))
+
+    assert_served(call, 3)
+
+
+@pytest.mark.parametrize(("shape", "dropout"), [(SHAPE, 0), (SHAPE, 0.1), (SHAPE[1:], 0)])
+def test_a_gradient_of_zeros_that_has_no_memory(shape, dropout):
+    inputs = leaves(*[shape] * 3)
+    with compat.activate():
+        found = torch.autograd.grad(sdpa(*inputs, dropout_p=dropout).sgn().sum(), inputs)
+    assert not any(x.any() for x in found)
+
+
+def test_our_own_code_is_not_compiled_for_a_caller_that_is_not():
+    def caller(x):
+        for _ in range(2):
+            x = sdpa(x, x, x)
+            if x.isnan().any():  # a break in a loop, so the compiler gives up
+                break
+        return x
+
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(caller, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_served(lambda: compiled(leaves()[0]), 2)
+    assert not graphs
+
+
 def test_usage_counts_each_call_once_with_its_reason(monkeypatch):
     monkeypatch.setattr(worth, "_LEAST_WORK", 1000)
     (q, k, v), tiny = leaves(), torch.ones(1, 1, 2, 2)
@@ -352,7 +390,7 @@ def test_a_kernel_outlives_deactivation_for_threads_that_are_entering_it():
 
 
 def is_one_of_our_kernels(x):
-    return type(x) is types.FunctionType and x.__qualname__ == "_either.<locals>.kernel"
+    return type(x) is types.FunctionType and x.__qualname__ == "never_compiled.<locals>.entry"
 
 
 @needs("torch", "2.13")

@@ -43,7 +43,8 @@ def scaled_dot_product_attention(
     The three tensors may instead be jagged nested tensors, (batch, heads, tokens*, dim).
 
     Those run as packed sequences, and take `is_causal` but no `attn_mask`. The older strided nested
-    layout is refused. The result may have other strides than PyTorch's.
+    layout is refused. The result may have other strides than PyTorch's. The backward pass needs it
+    and the three tensors unchanged, on any number of axes.
 
     A mask of booleans, or of floats that are all 0 or `-inf`, is read once, and the tiles that it
     hides are skipped. `causal_upper_left` and `causal_lower_right` build no mask. Other floats, and

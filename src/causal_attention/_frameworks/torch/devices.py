@@ -63,6 +63,8 @@ def backward(
 ) -> Gradients:
     """All but q's are in the sum type."""
     wide, options = sum_type(q), plan.options
+    # Autograd passes some zeros, as after `sgn`, with no memory behind them.
+    incoming = tuple(x if x is None or x.data_ptr() else x.clone() for x in incoming)
     found = Gradients(
         empty_like_q(q, q.shape[3]),
         q.new_empty(source.k.shape, dtype=wide),

@@ -23,6 +23,7 @@ from ..._torch_internals import (
     FUSED_LAYER,
     SDPA,
     check_activation,
+    never_compiled,
     unregister,
 )
 from ..._usage import pass_on
@@ -176,7 +177,7 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
             results.grad_fn.register_prehook(_count)
         return results
 
-    return kernel
+    return never_compiled(kernel)
 
 
 if HAS_REGISTRY:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import _usage
 from ..._masks.tensors import without_repeats
-from ..._plan import Plan, Source, run
+from ..._plan import Plan, Source, framework_of, run
 from ..._torch_internals import ORDINARY, in_forward_mode, is_fused, is_watched, may_be_recomputed
 from .. import _sdpa
 from . import dropout
@@ -45,10 +45,10 @@ def attend(
     if dropout_p and attn_mask is not None and attn_mask.requires_grad:
         return "dropout with a mask that needs a gradient"
     out = _sdpa.attend(_as_unfused, *arguments, **keywords)
-    # PyTorch's result is then contiguous, and the caller may write to it.
-    return (
-        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
-    )
+    # PyTorch's result is then contiguous and no view, and the caller may write to it.
+    if out.requires_grad:
+        return out.clone(memory_format=torch.contiguous_format)
+    return out.contiguous().detach()
 
 
 def _reason_to_pass_on(
@@ -76,11 +76,12 @@ def _reason_to_pass_on(
 
 
 def _as_unfused(plan: Plan, q: Tensor, source: Source) -> Tensor:
-    """The caller may write to the mask before the backward pass."""
-    if (bias := plan.options.bias) is not None and torch.is_grad_enabled():
-        plan = plan.with_options(
-            bias=(bias if bias.requires_grad else without_repeats(bias)).clone()
-        )
+    """PyTorch saves copies, so the caller may write to any input before the backward pass."""
+    if framework_of(q, q, q).needs_gradient(q, source.k, source.v, bias := plan.options.bias):
+        q, source = q.clone(), Source(source.k.clone(), source.v.clone())
+        if bias is not None:
+            bias = bias if bias.requires_grad else without_repeats(bias)
+            plan = plan.with_options(bias=bias.clone())
     if plan.options.dropout:
         return dropout.attend(plan, q, source)
     return run(plan, q, source)  # type: ignore[no-any-return]
