@@ -1,7 +1,7 @@
 """Inputs, the accuracy rule and other things that several test files need."""
 
 import contextlib
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -39,7 +39,9 @@ endless = np.broadcast_to(x[0, 0], (3_000_000, 32))  # hours of work
 """
 
 
-has = _versions.at_least
+def has(package, version):
+    """The wheels are tested with no framework at all."""
+    return importlib.util.find_spec(package) is not None and _versions.at_least(package, version)
 
 
 def needs(*needed):

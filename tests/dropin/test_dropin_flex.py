@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from dropin_flex import assert_matches, dense, learned, leaves
-from support import needs
+from support import has, needs
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as theirs
 from torch.testing import assert_close
@@ -170,7 +170,7 @@ def every_operator(s, b, h, i, j):
 
 
 @pytest.mark.filterwarnings("ignore:While compiling")
-@pytest.mark.parametrize("exports", [False, True])
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=needs("torch", "2.13"))])
 def test_a_compiler_hides_no_operator(exports):
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):
@@ -246,7 +246,8 @@ def partly_constant(s, b, h, i, j):
 def test_a_function_that_changes_its_gradient_unseen_is_refused(score_mod, compiles):
     torch.compiler.reset()
     call = torch.compile(flex_attention, backend="aot_eager") if compiles else flex_attention
-    with pytest.raises(NotImplementedError, match="detach"):
+    # An older compiler wraps our error in its own.
+    with pytest.raises(RuntimeError, match="detach" if has("torch", "2.13") else "cannot fuse"):
         call(*leaves(kv_heads=4), score_mod)
 
 

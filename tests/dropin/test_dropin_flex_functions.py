@@ -8,7 +8,7 @@ import torch
 from dropin_flex import assert_matches, learned, leaves
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import examples, instruction_set
+from support import examples, instruction_set, needs
 from torch.nn import functional as F
 
 from causal_attention import set_num_threads
@@ -191,7 +191,10 @@ def changes_an_alias(s, b, h, i, j):
         lambda s, b, h, i, j: s + (HALVES[j] > 0.1) + (BYTES[j] == -1),
         lambda s, b, h, i, j: s + ((1 << (i - j)) > 0) + (100 >> (i - j)) / 50,
         lambda s, b, h, i, j: s + (j + 900).double().log10().floor(),
-        lambda s, b, h, i, j: s + torch.atan2(ONE * (i - j), (i - j) * 1.0),
+        pytest.param(
+            lambda s, b, h, i, j: s + torch.atan2(ONE * (i - j), (i - j) * 1.0),
+            marks=needs("torch", "2.13"),  # an older one has NaN for its own gradient
+        ),
         lambda s, b, h, i, j: s * np.float32(0.5) + (i - j < np.int64(5)) + TABLE[np.int64(1), j],
         lambda s, b, h, i, j: torch.max(s.where(condition=i > j, other=0.5), other=-s),
         lambda s, b, h, i, j: s + TABLE.type_as(s)[h, j],
