@@ -231,11 +231,9 @@ class Cache(transformers.Cache):
         ours = [x for x in self.layers if isinstance(x, Layer)]
         held = max((x.get_seq_length() for x in ours), default=0)
         check_tokens_are_new(held, given)
-        if self._awaits_check:
-            self._check_origin(model)
         origin = self._origin
         if self._awaits_check or not held or origin is None:
-            origin = describe_model(model)
+            origin = self._checked_origin(model)
         for layer in ours:
             layer.finish_reordering()
         lengths = self._recurrent_lengths()
@@ -247,10 +245,12 @@ class Cache(transformers.Cache):
             self._is_torn = None in lengths or lengths != self._recurrent_lengths()
             raise
 
-    def _check_origin(self, model: Any) -> None:
+    def _checked_origin(self, model: Any) -> Origin:
         """Too slow for every step, so it comes with each `generate` and after loading."""
+        origin = describe_model(model)
         if self._origin is not None and self.get_seq_length():
-            check_same(self._origin, describe_model(model), "the cache")
+            check_same(self._origin, origin, "the cache")
+        return origin
 
     def _recurrent_lengths(self) -> list[int | None]:
         theirs = (x for x in self.layers if not isinstance(x, Layer) and type(x) is not DUMMY_LAYER)

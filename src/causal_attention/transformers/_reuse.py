@@ -74,9 +74,9 @@ class Generation:
         setattr(cache, TOKENS, known.masked_fill(is_new & (known == UNKNOWN), UNMATCHED))
 
     def _cut_back(self, cache: Any) -> None:
-        if is_our_cache(cache):
-            cache._check_origin(self.model)
         held, mask = cache.get_seq_length(), self.given.get("attention_mask")
+        if held and is_our_cache(cache):
+            cache._checked_origin(self.model)
         known, prompt = held_tokens(cache, held), self.prompt
         if known is None or prompt is None or (known == UNKNOWN).all():
             return
