@@ -20,13 +20,24 @@ _LARGEST = sys.float_info.max
 _NUMPY_NAMES = {np.dtype(name): name for name in ("float64", "float32", "float16")}
 
 
+class _Imported:
+    """`sys.modules` by attribute. Shown the dict, `torch.compile` goes through all its entries."""
+
+    torch: Any = None
+    jax: Any = None
+
+
+imported = _Imported()
+imported.__dict__ = sys.modules
+
+
 def framework_name(value: object) -> str:
     """Returns "torch", "jax" or, for everything else, "numpy"."""
     if value is None or isinstance(value, (np.ndarray, int, float, list, tuple)):
         return "numpy"
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if imported.torch is not None and isinstance(value, imported.torch.Tensor):
         return "torch"
-    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+    if imported.jax is not None and isinstance(value, imported.jax.Array):
         return "jax"
     return "numpy"
 
@@ -43,7 +54,7 @@ def holds_integers(array: Array) -> bool:
 
 
 def torch_is_watched() -> bool:
-    if sys.modules.get("torch") is None:
+    if imported.torch is None:
         return False
     try:
         from ._torch_internals import is_watched
@@ -55,6 +66,13 @@ def torch_is_watched() -> bool:
     return is_watched()
 
 
+def as_compiled(value: Any) -> Any:
+    """`torch.compile` holds lists and NumPy's arrays as tensors, and cannot read them."""
+    torch = imported.torch
+    is_compiled = torch is not None and torch.compiler.is_dynamo_compiling()
+    return torch.as_tensor(value) if is_compiled else value
+
+
 def is_traced(value: Any) -> bool:
     """Whether `value` stands for numbers that are unknown, or that a later run will replace."""
     name = framework_name(value)
@@ -62,14 +80,14 @@ def is_traced(value: Any) -> bool:
         from ._torch_internals import is_recording
 
         return is_recording()
-    return name == "jax" and isinstance(value, sys.modules["jax"].core.Tracer)
+    return name == "jax" and isinstance(value, imported.jax.core.Tracer)
 
 
 def is_operand(value: Any) -> bool:
     """Whether `value` must reach the operator unread. An unknown dispatch mode may be a tracer."""
     if framework_name(value) != "torch":
         return is_traced(value)
-    return torch_is_watched() or value.is_meta or type(value) is not sys.modules["torch"].Tensor
+    return torch_is_watched() or value.is_meta or type(value) is not imported.torch.Tensor
 
 
 def to_numpy(value: Any, name: str) -> np.ndarray:
@@ -111,7 +129,7 @@ def traceable(record: _Record) -> _Record:
 def is_integer(value: object) -> bool:
     if isinstance(value, (int, np.integer)):
         return not isinstance(value, bool)
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].SymInt)
+    return imported.torch is not None and isinstance(value, imported.torch.SymInt)
 
 
 def _unwrap_scalar(value: Any, name: str) -> Any:
@@ -143,9 +161,9 @@ def check_finite(value: Any, name: str) -> float:
 
 
 def _is_symbolic_float(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].SymFloat)
+    return imported.torch is not None and isinstance(value, imported.torch.SymFloat)
 
 
 def share_tensor(tensor: Any) -> Any:
     """As a DLPack capsule, which has no word for a view that negates its elements."""
-    return sys.modules["torch"].to_dlpack(tensor.resolve_neg())
+    return imported.torch.to_dlpack(tensor.resolve_neg())

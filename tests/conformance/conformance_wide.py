@@ -9,6 +9,8 @@ from causal_attention._backends import reference
 
 
 def product(a, b):
+    if a.dtype == b.dtype == np.longdouble != np.float64:  # no BLAS has it, and `dot` is quickest
+        return np.array([list(map(np.dot, *heads)) for heads in zip(a, b, strict=True)])
     return np.einsum("bhij,bhjk->bhik", a, b)
 
 

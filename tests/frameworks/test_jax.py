@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import unittest
 
 import jax
 import jax.export
@@ -154,7 +155,7 @@ def test_a_wide_bias_stays_finite():
     np.testing.assert_allclose(attention(q, k, v, bias=bias), attention(0 * q, k, v), atol=1e-6)
 
 
-def test_new_numbers_compile_nothing(caplog):
+def test_new_numbers_compile_nothing():
     q, k, v = on_jax(inputs())
 
     def call(n):
@@ -163,8 +164,10 @@ def test_new_numbers_compile_nothing(caplog):
 
     call(2)
     with jax.log_compiles():
-        call(3)
-    assert not caplog.records
+        with unittest.TestCase().assertNoLogs("jax"):
+            call(3)
+        with unittest.TestCase().assertLogs("jax"):
+            attention(q[..., :5, :], k, v)
 
 
 def test_scan_and_a_traced_scale():

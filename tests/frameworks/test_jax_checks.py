@@ -1,6 +1,7 @@
 """JAX's checking modes find nothing to report in a call on finite input."""
 
 import contextlib
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,14 @@ CALLS = {
         x, x, x, BIAS, VISIBLE, dropout_rng=KEY, dropout_rate=0.3, is_causal=True
     ),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """The check for leaks collects all garbage, hundreds of times. Older objects hold no tracer."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pulled(function, x):
@@ -91,3 +100,9 @@ def test_an_infinite_result_is_still_reported(function):
     v = X.at[0, 0, 0, 0].set(jnp.inf)
     with jax.debug_infs(True), pytest.raises(FloatingPointError):
         function(X, X, v)
+
+
+def test_a_leak_is_still_reported():
+    leaked = []
+    with every_check(), pytest.raises(Exception, match="Leaked trace"):
+        jax.jit(lambda x: leaked.append(attention(x, x, x)))(X)

@@ -25,7 +25,7 @@ import numpy as np
 from .._arrays import framework_name
 from . import numpy
 
-_TORCH = f"{__name__}.torch"
+_PACKAGE = sys.modules[__name__]  # it gains an attribute for each module, once that is whole
 
 
 def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) -> Any:
@@ -34,7 +34,7 @@ def of(q: Any, k: Any, v: Any, names: tuple[str, str, str] = ("q", "k", "v")) ->
         if type(q) is np.ndarray:
             return numpy
         # An import statement would take a tenth of a small call.
-        if (loaded := sys.modules.get(_TORCH)) and type(q) is getattr(loaded, "PLAIN", None):
+        if (loaded := getattr(_PACKAGE, "torch", None)) and type(q) is loaded.Tensor:
             return loaded
     name = framework_name(q)
     if type(k) is not type(q) or type(v) is not type(q):

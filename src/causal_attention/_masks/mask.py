@@ -1,7 +1,6 @@
 """`Mask`, its makers, and what the rest of the package may ask of one."""
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
@@ -76,8 +75,7 @@ class Mask:
         """
         if callable(visible):
             raise TypeError("visible is a function; expected booleans. Use Mask.from_function")
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            visible = sys.modules["torch"].as_tensor(visible)
+        visible = _arrays.as_compiled(visible)
         if not (is_unread := _arrays.is_operand(visible)):
             visible = _arrays.to_numpy(visible, "visible")
         if _arrays.type_name(visible) != "bool":
@@ -267,7 +265,7 @@ def _of_pairs(pattern: Pattern, heads: int, keys: int) -> Mask:
 
 
 def _registered(pattern: Pattern) -> Mask:
-    if "jax" in sys.modules and not _arrays.torch_is_watched():
+    if _arrays.imported.jax is not None and not _arrays.torch_is_watched():
         _register_with_jax()
     return Mask(pattern)
 
@@ -361,7 +359,7 @@ def _register_with_jax() -> None:
         leaves["others"] = tuple(other._pattern for other in arrays[-1])
         return Mask(Pattern(**leaves | fields))
 
-    sys.modules["jax"].tree_util.register_pytree_node(Mask, flatten, unflatten)
+    _arrays.imported.jax.tree_util.register_pytree_node(Mask, flatten, unflatten)
 
 
 PLAIN_CAUSAL = Mask(Pattern())

@@ -1,6 +1,5 @@
 """What a `Mask` was asked for, and the checks on it."""
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -148,8 +147,7 @@ def _snapshot(value: Any, name: str) -> Any:
         value = int(value) if isinstance(value, np.integer) else value
         _check_range(value, value, name)
         return value
-    if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-        value = sys.modules["torch"].as_tensor(value)
+    value = _arrays.as_compiled(value)
     if _arrays.is_operand(value):
         _check_form(value, name)
         return value.clone() if _arrays.framework_name(value) == "torch" else value

@@ -171,6 +171,3 @@ class _Eager(torch.autograd.Function):
             found = devices.backward(plan, q, source, (out, stats), incoming, learns_bias)
             found = devices.in_own_types(found, plan, source)
         return found.q, found.k, found.v, found.sinks, None, found.bias, None
-
-
-PLAIN = Tensor  # last, so that `_frameworks.of` finds it only in a module that is whole

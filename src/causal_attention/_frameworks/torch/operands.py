@@ -50,6 +50,8 @@ def _as_tensor(value: Any) -> Tensor | None:
         return value
     if is_integer(value):
         return torch.full((), value, dtype=torch.int64, device="cpu")
+    if torch.compiler.is_dynamo_compiling():  # to which an array is a tensor already
+        return torch.as_tensor(value, device="cpu")
     return torch.tensor(value, device="cpu")
 
 
