@@ -55,14 +55,15 @@ def guarded(call: Callable[[], Any], seconds: float) -> tuple[Any, Outcome]:
             value = call()
         return value, Outcome(log=log.getvalue())
     except _TooSlow as stop:
-        return None, too_slow(seconds, "It was at:\n" + "".join(_own_frames(stop).format()))
+        frames = _own(traceback.extract_tb(stop.__traceback__))
+        return None, too_slow(seconds, "It was at:\n" + "".join(frames.format()))
     except _TooMuchOutput:
         return None, too_much_output(log.getvalue())
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         summary = traceback.TracebackException.from_exception(error)
-        summary.stack = _own_frames(error)
+        summary.stack = _own(summary.stack)
         steps, frame = [], error.__traceback__
         while frame is not None:
             steps.append(frame.tb_lasti)
@@ -82,8 +83,7 @@ def _may_be_misfit(error: BaseException) -> bool:
     return isinstance(error, _MISFITS) and not is_typo and not is_unfinished
 
 
-def _own_frames(error: BaseException) -> traceback.StackSummary:
-    frames = traceback.extract_tb(error.__traceback__)
+def _own(frames: traceback.StackSummary) -> traceback.StackSummary:
     ours = (_PACKAGE_FOLDER, "<frozen ")
     return traceback.StackSummary.from_list(
         [x for x in frames if not (x.filename.startswith(ours) or x.filename.endswith(_DISPATCHER))]
