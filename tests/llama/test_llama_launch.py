@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from llama_support import RUN, counted, run
@@ -70,14 +71,14 @@ def test_llama_bench_gets_flash_attention_unless_it_is_told_otherwise(tmp_path):
     assert run(*RUN, bench, "-fa", "0,1").stdout.split() == ["-fa", "0,1"]
 
 
-def started(program, **options):
+def started(program, through=(), **options):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    process = subprocess.Popen([*RUN, program, "ready"], text=True, **pipes | options)
+    process = subprocess.Popen([*through, *RUN, program, "ready"], text=True, **pipes | options)
     assert process.stdout.readline() == "ready\n"
     return process
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 101), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 101), (signal.SIGTERM, -15)])
 def test_a_signal_reaches_the_program_and_the_table_still_comes(program, number, status):
     with started(program) as process:
         process.send_signal(number)
@@ -85,18 +86,46 @@ def test_a_signal_reaches_the_program_and_the_table_still_comes(program, number,
         assert process.wait() == status
 
 
-def test_a_terminals_ctrl_c_reaches_the_program_once(program):
+def test_a_signal_to_the_whole_group_reaches_the_program_once(program):
     """llama-server takes a second one as the order to end at once."""
-    keyboard, terminal = os.openpty()
-    options = {
-        "start_new_session": True,
-        "preexec_fn": lambda: open(os.ttyname(0), "r+b", 0).close(),
-    }
-    with started(program, stdin=terminal, **options) as process:
-        os.write(keyboard, b"\x03")
+    with started(program, process_group=0) as process:
+        process.send_signal(signal.SIGSTOP)  # so that the two cannot merge into one
+        os.killpg(process.pid, signal.SIGINT)
+        time.sleep(0.02)
+        process.send_signal(signal.SIGCONT)
         assert process.wait(30) == 101
-    os.close(keyboard)
+
+
+def in_a_terminal(program):
+    keyboard, terminal = os.openpty()
+    process = started(program, ["setsid", "--ctty"], stdin=terminal)
     os.close(terminal)
+    return process, open(keyboard, "wb", 0)
+
+
+def test_a_terminals_ctrl_c_reaches_the_program_once(program):
+    process, keyboard = in_a_terminal(program)
+    with process, keyboard:
+        keyboard.write(b"\x03")
+        assert process.wait(30) == 101
+
+
+def test_closing_the_terminal_ends_the_program(program):
+    process, keyboard = in_a_terminal(program)
+    with process:
+        keyboard.close()
+        assert process.wait(30) == -signal.SIGHUP
+
+
+def test_the_status_passes_where_the_parent_ignores_its_children(program):
+    assert run("env", "--ignore-signal=CHLD", *RUN, program, 1, 2, 3, input="").returncode == 3
+
+
+def test_the_counts_need_no_file_to_stay(program, tmp_path):
+    with started(program, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        left = list(tmp_path.iterdir())
+        process.terminate()
+    assert left == []
 
 
 def test_the_program_does_not_outlive_the_command(program):

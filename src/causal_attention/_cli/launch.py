@@ -1,10 +1,8 @@
 """`--run`: starts one of llama.cpp's programs with our host preloaded, or finds a script."""
 
-import contextlib
 import ctypes
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,8 +14,6 @@ from .._precision import set_precision
 from .._usage import Tally, Usage
 from .messages import CommandError, print_aside, report
 from .script import UsersScript
-
-_PR_SET_PDEATHSIG = 1
 
 
 def launch(argv: Sequence[str]) -> int | UsersScript:
@@ -34,21 +30,23 @@ def launch(argv: Sequence[str]) -> int | UsersScript:
     if Path(name).name == "llama-bench" and not {"-fa", "--flash-attn"} & set(arguments):
         arguments = ["-fa", "1", *arguments]
 
-    with tempfile.NamedTemporaryFile(prefix="causal-attention-") as counts:
+    from .relay import end_like, run_to_end  # Linux's alone
+
+    with tempfile.TemporaryFile() as counts:  # with a name, it could be cleaned away
         counts.truncate(ctypes.sizeof(Tally))
-        path = Path(counts.name)
+        path = Path(f"/proc/{os.getpid()}/fd/{counts.fileno()}")
         seen = Usage(lambda: Tally.from_buffer_copy(path.read_bytes()).read())
         settings = {
-            "CAUSAL_ATTENTION_RUN_TALLY": counts.name,
+            "CAUSAL_ATTENTION_RUN_TALLY": str(path),
             "CAUSAL_ATTENTION_RUN_PRECISION": str(precision_number(None)),
         }
-        status = _run_to_end(program, [name, *arguments], os.environ | _preloading() | settings)
+        status = run_to_end(program, [name, *arguments], os.environ | _preloading() | settings)
         seen.close()
 
     print_aside(f"\n{seen}")
     if seen.passed_on and not seen.served:
         report("warning", "none of the program's attention ran on our kernel")
-    return status
+    return end_like(status)
 
 
 def _set_precision(options: Sequence[str]) -> None:
@@ -88,28 +86,3 @@ def _preloading() -> dict[str, str]:
         raise CommandError(f"cannot preload from {folder}; expected a path with no : or ; in it")
     ours = {"LD_PRELOAD": name, "LD_LIBRARY_PATH": folder}
     return {key: ":".join(filter(None, [os.environ.get(key), ours[key]])) for key in ours}
-
-
-def _run_to_end(program: str, command: Sequence[str], environment: dict[str, str]) -> int:
-    """Forwards the signals that are sent to us alone. A terminal sends its own to both."""
-    awaited = {signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-    prctl = ctypes.CDLL(None).prctl
-
-    def in_child() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # no server outlives us
-
-    with contextlib.ExitStack() as stack:
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
-        try:
-            child = subprocess.Popen(
-                command, executable=program, env=environment, close_fds=False, preexec_fn=in_child
-            )
-        except OSError as error:
-            raise CommandError(f"cannot start {command[0]}: {error.strerror}") from None
-        while (status := child.poll()) is None:
-            sent = signal.sigtimedwait(awaited, 1)
-            if sent and sent.si_signo != signal.SIGCHLD and sent.si_code <= 0:  # by a process
-                child.send_signal(sent.si_signo)
-    return status if status >= 0 else 128 - status
