@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from llama_support import LAYERS, WORDS
+from support import peak_growth
 
 import causal_attention
 
@@ -127,6 +128,33 @@ def test_sequences_in_one_batch_see_only_their_own(model_file, architecture, seq
         found = logits_in_parallel(ours(path), sequences, is_unified)
     assert seen.served and not seen.passed_on
     assert error(found, logits_in_parallel(exact(path), sequences, is_unified)) < 1e-3
+
+
+def test_sequences_that_share_a_prompt_do_not_each_copy_it(model_file):
+    setup = f"""
+    import llama_cpp
+    from llama_cpp._internals import LlamaContext
+    from causal_attention.llama_cpp import Llama
+
+    model = Llama({str(model_file())!r}, n_ctx=256, verbose=False)
+    params = type(model.context_params).from_buffer_copy(model.context_params)
+    params.n_seq_max, params.kv_unified, params.n_ctx, params.n_batch = 64, True, 8192, 1024
+    context = LlamaContext(model=model._model, params=params, verbose=False)
+    batch = llama_cpp.llama_batch_init(1024, 0, 1)
+
+    def decode(places):
+        batch.n_tokens = len(places)
+        for i, (sequence, position) in enumerate(places):
+            batch.token[i], batch.pos[i], batch.logits[i] = 5, position, True
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        assert llama_cpp.llama_decode(context.ctx, batch) == 0
+
+    decode([(0, position) for position in range(1024)])
+    for sequence in range(1, 64):
+        llama_cpp.llama_memory_seq_cp(llama_cpp.llama_get_memory(context.ctx), 0, sequence, -1, -1)
+    """
+    steps = "for step in range(100): decode([(x, 1024 + step) for x in range(64)])"
+    assert peak_growth(setup, steps) < 12  # the copies would take 20
 
 
 def test_a_node_that_we_do_not_serve_stays_llama_cpps_and_is_counted(model_file):

@@ -14,6 +14,9 @@ class GraphRun {
  public:
   // Before a graph is computed, while no thread works on one.
   void reset() {
+    if (masks_ && !arrivals_) {  // the last graph had no use for them
+      for (std::vector<char>& memory : gathered_) memory = std::vector<char>();
+    }
     newest_ = nullptr;
     masks_.reset();
     arrivals_ = 0;

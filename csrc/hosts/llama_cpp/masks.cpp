@@ -9,6 +9,9 @@ constexpr std::uint16_t kHidden = 0xfc00;  // -infinity
 
 // To copy a key and read it again costs about as much as to pass over so many hidden ones.
 constexpr Index kGatherCost = 3;
+// A gather copies a shared prompt once for each sequence. It may take this many rows, or twice the
+// cache's own.
+constexpr Index kGatherRows = 8192;
 
 // Row `number` of a mask that has so many heads. A shorter axis of the mask repeats.
 const std::uint16_t* row_of(const ca_array& mask, Index heads, Index number) {
@@ -34,6 +37,7 @@ Index span_in_place(const ggml::Node& rows) {
     }
     span = std::max(span, last + 1);
   }
+  if (rows.shape[0] * rows.shape[1] > std::max(kGatherRows, 2 * span)) return span;
   // The kernel trims each sequence's first and last tile.
   return (tiles - 2 * rows.shape[1]) * kMaskTile <= kGatherCost * listed ? span : 0;
 }
