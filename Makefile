@@ -4,7 +4,8 @@ BIN := .venv/bin
 SCRIPT := PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts
 PYTHON_SOURCES := $(shell find src -name '*.py')
 KERNEL_SOURCES := $(shell find csrc include -type f)
-CXX_SOURCES := $(filter-out %.cmake,$(KERNEL_SOURCES)) benchmarks/limits.cpp examples/attention.c
+CXX_SOURCES := $(filter-out %.cmake,$(KERNEL_SOURCES)) benchmarks/limits.cpp examples/attention.c \
+	tests/project/fibers.c
 
 # Tests run on all cores at once, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile

@@ -242,6 +242,7 @@ Gradients check_backward(const ca_call* call_pointer, const ca_gradients* pointe
               !source.k.in_blocks() && source.keys == source.k.shape[2],
           "ca_backward",
           "takes no pages, key_counts or query_starts; start and stop can say the same");
+  require(call.value_dim() || call.weights_only, "v", "has dim 0; ca_backward expects at least 1");
   Expect(given.k, "k").of_floats(), Expect(given.v, "v").of_floats();
   const auto [batch, heads, queries, dim] = call.q.shape;
   const Type sums = call.sum_type();

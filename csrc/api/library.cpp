@@ -115,7 +115,7 @@ ca_status ca_backward(const ca_call* given, const ca_gradients* wanted, const ca
 }
 
 ca_status ca_lower_mask(const ca_array* mask, ca_array* lowered, const ca_threads* threads) {
-  return on_threads(threads, [&](const Scheduler& scheduler) {
+  const ca_status status = on_threads(threads, [&](const Scheduler& scheduler) {
     require(lowered, "lowered", "is NULL");
     const Tensor dense = check_mask(mask);
     const auto [batch, heads, queries, keys] = dense.shape;
@@ -123,6 +123,10 @@ ca_status ca_lower_mask(const ca_array* mask, ca_array* lowered, const ca_thread
                 CA_LOWERED_MASK,
                 {batch, heads, queries, keys},
                 {}};
+  });
+  return status ? status : attempt([&] {  // left cleared, it would stand for no mask
+    require(lowered && lowered->type == CA_LOWERED_MASK, "lowered",
+            "differs among the team's threads; expected the same array from all");
   });
 }
 

@@ -49,16 +49,19 @@ void clear_head(const Tensor& gradient, Index batch, Index head) {
     std::memset(gradient.at(batch, head, row), 0, together * bytes);
 }
 
-// The shares largely cancel, so they are summed in the widest type.
+// The shares largely cancel, so what each addition rounds away is summed too.
 template <class T>
 void sum_sinks(const Tensor& shares, const Tensor& total) {
   for (Index head = 0; head < shares.shape[1]; ++head) {
-    long double sum = 0;
+    double sum = 0, lost = 0;
     for (Index batch = 0; batch < shares.shape[0]; ++batch) {
-      for (Index query = 0; query < shares.shape[2]; ++query)
-        sum += shares.get<T>(batch, head, query);
+      for (Index query = 0; query < shares.shape[2]; ++query) {
+        const double share = shares.get<T>(batch, head, query), next = sum + share;
+        lost += std::abs(sum) < std::abs(share) ? (share - next) + sum : (sum - next) + share;
+        sum = next;
+      }
     }
-    total.set(static_cast<T>(sum), head);
+    total.set(static_cast<T>(std::isfinite(sum) ? sum + lost : sum), head);
   }
 }
 

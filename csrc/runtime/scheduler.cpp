@@ -3,6 +3,8 @@
 #include <exception>
 #include <utility>
 
+#include "runtime/scratch.hpp"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -31,11 +33,10 @@ void write_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) 
 FloatMode::FloatMode() : saved_(read_mode()) { write_mode(kOurMode); }
 FloatMode::~FloatMode() { write_mode(saved_); }
 
-bool FloatMode::as_caller(int (*function)(void*), void* context) const {
+void FloatMode::as_caller(FunctionRef<void()> function) const {
   write_mode(saved_);
-  const bool result = function(context);
+  function();
   write_mode(kOurMode);
-  return result;
 }
 
 struct Runner::Pass {
@@ -53,7 +54,9 @@ bool Runner::should_stop() {
   if (pass_.stopped.load(std::memory_order_relaxed)) return true;
   const Scheduler& scheduler = pass_.scheduler;
   const auto stop = scheduler.threads_.stop;
-  return stop && mode_.as_caller(stop, scheduler.stop_context_) && (pass_.stopped = true);
+  bool stops = false;
+  if (stop) mode_.as_caller([&] { stops = stop(scheduler.stop_context_); });
+  return stops && (pass_.stopped = true);
 }
 
 Index Runner::claim() {
@@ -83,8 +86,13 @@ void Scheduler::run(int threads, Index tasks, FunctionRef<void(Runner&, Index)> 
     auto& pass = *static_cast<Runner::Pass*>(argument);
     if (0 <= thread && thread < pass.threads) Runner(pass, thread).serve();
   };
-  if (threads > 1) threads_.run(threads_.context, threads, job, &pass);
-  if (pass.finished < tasks) job(&pass, 0);
+  mode_.as_caller([&] {
+    if (threads > 1) {
+      const Arena::Use none(nullptr);  // while it waits, the executor may serve other calls here
+      threads_.run(threads_.context, threads, job, &pass);
+    }
+    if (pass.finished < tasks) job(&pass, 0);
+  });
   if (pass.failure) std::rethrow_exception(pass.failure);
   if (pass.stopped) throw Stopped();
 }

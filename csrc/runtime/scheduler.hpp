@@ -22,7 +22,7 @@ class FloatMode {
   ~FloatMode();
   FloatMode(const FloatMode&) = delete;
 
-  bool as_caller(int (*function)(void*), void* context) const;
+  void as_caller(FunctionRef<void()> function) const;
 
  private:
   std::uint64_t saved_;
@@ -80,6 +80,7 @@ class Scheduler {
   friend class Runner;
   ca_threads threads_;
   void* stop_context_;
+  FloatMode mode_;  // for what the call computes outside its passes
 };
 
 }  // namespace attention

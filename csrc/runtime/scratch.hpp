@@ -14,12 +14,20 @@ namespace attention {
 // a small one allocates none.
 class Arena {
  public:
-  Arena() : outer_(std::exchange(current_, this)), memory_(spare_.exchange(nullptr)) {}
-  ~Arena() {
-    current_ = outer_;
-    delete spare_.exchange(memory_);
-  }
-  Arena(const Arena&) = delete;
+  // Makes one the current arena, or none, while it lives. It may end on another thread, if the
+  // caller is a fiber, so the compiler must not keep the address of `current_`.
+  class Use {
+   public:
+    [[gnu::noinline]] explicit Use(Arena* arena) : outer_(std::exchange(current_, arena)) {}
+    [[gnu::noinline]] ~Use() { current_ = outer_; }
+    Use(const Use&) = delete;
+
+   private:
+    Arena* outer_;
+  };
+
+  Arena() : use_(this), memory_(spare_.exchange(nullptr)) {}
+  ~Arena() { delete spare_.exchange(memory_); }
 
   static char* take(std::size_t bytes) {
     Arena* const arena = current_;
@@ -29,7 +37,7 @@ class Arena {
     return arena->memory_->bytes + std::exchange(arena->used_, arena->used_ + lines * kCacheLine);
   }
 
-  static bool holds(const void* address) {
+  [[gnu::noinline]] static bool holds(const void* address) {
     const Memory* memory = current_ ? current_->memory_ : nullptr;
     return memory &&
            reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(memory) <
@@ -48,7 +56,7 @@ class Arena {
   static inline thread_local Arena* current_ = nullptr;
   static inline std::atomic<Memory*> spare_{nullptr};
 
-  Arena* outer_;
+  Use use_;
   Memory* memory_;
   std::size_t used_ = 0;
 };

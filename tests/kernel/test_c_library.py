@@ -229,6 +229,11 @@ def test_a_bad_call_is_refused_in_usable_words(fields, expected):
     assert message().startswith(expected)
 
 
+def test_values_of_no_width_take_no_gradient():
+    with pytest.raises(AssertionError, match="v has dim 0; ca_backward expects"):
+        backward(Q, K, V[..., :0], Q[..., :0])
+
+
 def test_null_pointers_and_bad_threads_are_refused():
     call = call_for(Q, K, V)
     assert library.ca_forward(None, None) == INVALID

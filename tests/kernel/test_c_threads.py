@@ -1,6 +1,8 @@
 """Threads that the caller lends, and how work is shared among many."""
 
 import ctypes
+import platform
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ from c_library import (
     INVALID,
     OK,
     STOPPED,
+    Array,
     CountingThreads,
     Run,
     Stop,
@@ -17,6 +20,7 @@ from c_library import (
     Threads,
     backward,
     call_for,
+    describe,
     forward,
     library,
     message,
@@ -64,6 +68,37 @@ def test_a_team_serves_call_after_call_and_all_hear_of_a_refusal():
         call = call_for(q, k, v, mask=np.random.default_rng(0).random((1, 3, *shape)) < 0.9)
         assert [status for status, _ in as_team(call, team)] == [OK] * 3
         assert_same_bits(call.given["out"], forward(q, k, v, ALONE, mask=call.given["mask"]))
+
+
+def test_a_team_must_share_its_lowered_mask():
+    dense, threads = np.ones((1, 1, 2, 2), bool), Threads(count=2, team=ctypes.pointer(Team()))
+    each = Array(), Array()
+    assert [library.ca_lower_mask(describe(dense), x, threads) for x in each] == [OK, INVALID]
+    assert message().startswith("lowered differs among the team's threads")
+    library.ca_free_mask(each[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls the C library's fesetround")
+def test_the_callers_rounding_mode_changes_no_bit_and_holds_in_its_callbacks():
+    libm, seen = ctypes.CDLL("libm.so.6"), set()
+    upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    q, k, v = random_inputs(0, 300, 300, 48, heads=3, dtype=np.float64)
+    sinks = q[0, :, :1, :1, None]
+
+    def note(*_):
+        seen.add(float(len(q)) + 2.0**-60 > 1)
+        return 0
+
+    threads = Threads(count=2, run=Run(note), stop=Stop(note))
+    expected = backward(q, k, v, q, ALONE, ["sinks"], sinks=sinks)
+    libm.fesetround(upward)
+    try:
+        found = backward(q, k, v, q, threads, ["sinks"], sinks=sinks)
+    finally:
+        libm.fesetround(0)
+    assert seen == {True}
+    for pair in zip(found, expected, strict=True):
+        assert_same_bits(*pair)
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -32,6 +32,10 @@ def test_the_example_prints_the_exercises_rows(tmp_path):
     assert printed == "[1.0000 0.0000]\n[0.3302 0.6698]\n"
 
 
+def test_calls_may_take_turns_as_fibers(tmp_path):
+    assert output_of(ROOT / "tests/project/fibers.c", tmp_path) == "0 1.000\n" * 2
+
+
 def test_no_field_of_the_header_has_moved(tmp_path):
     """The ctypes structs stand for a program that was built with an earlier release."""
     checks = [
