@@ -12,7 +12,7 @@ from .._plan import framework_of
 from .files import FilePath, Saved, load_histories, save_histories
 from .forms import Form, as_record, check_storage_types
 from .history import ROLLBACK, History
-from .steps import CacheCall, in_turn, read_call, step_form
+from .steps import CacheCall, added_to, in_turn, read_call, step_form
 
 _KIND = "causal_attention.KVCache"
 
@@ -143,9 +143,10 @@ class KVCache:
 
     @in_turn
     def __getstate__(self) -> dict[str, Any]:
-        return {"contents": self._history.contents()}
+        return {"contents": self._history.contents(), "attributes": added_to(self, KVCache())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state.get("attributes", {}))
         self._adopt(History.from_contents(*state.get("contents") or _first_release_contents(state)))
 
     def _adopt(self, history: History) -> None:
@@ -158,7 +159,7 @@ class KVCache:
         self, q: Array, k: Array, v: Array, options: dict[str, Any], form: Any
     ) -> tuple[History, Any]:
         mask = self._mask if options.get("mask") is None else options["mask"]
-        if self._history.window and isinstance(mask, Mask):
+        if self._history.window:
             options["mask"] = within_window(mask, self._mask)
         call = read_call(q, k, v, len(self), self._history.types, options)
         history, queries = self._extended(call), call.q.shape[2]

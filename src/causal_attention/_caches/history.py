@@ -103,7 +103,9 @@ class History(NamedTuple):
     def truncated(self, length: int, request: str) -> "History":
         """The memory goes too, once most of it is unused."""
         if length <= self.kept:
-            found = self._replace(length=length, dropped=0, gap=0)
+            padding = min(self.padding, length)
+            kept = self.kept - self.padding + padding
+            found = self._replace(length=length, dropped=0, gap=0, kept=kept, padding=padding)
         else:
             if length < self.length:
                 more = self._beyond_window()

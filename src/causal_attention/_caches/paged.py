@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, check_integer, framework_name
-from .._masks import Mask, goes_by_position, placed_last, window_of
+from .._masks import goes_by_position, placed_last, window_of
 from .._plan import Placement, reads_in_place
 from .blocks import BlockStore
-from .forms import Form, as_record, check_in_range, check_storage_types, reach_of
+from .forms import CENTRES, Form, as_record, check_in_range, check_storage_types, reach_of
 from .pages import PAGE, Growth, PageBook, Sequence, pages_for
-from .steps import CacheCall, in_turn, read_call
+from .steps import CacheCall, added_to, in_turn, read_call
 
 
 class PagedKVCache:
@@ -143,19 +143,23 @@ class PagedKVCache:
             "capacity": self._book.capacity,
             "types": self._types,
             "next_id": self._next_id,
+            "attributes": added_to(self, PagedKVCache(1)),
         }
         state["sequences"] = {number: x._asdict() for number, x in sequences.items()}
         if self._store is not None:
             used = self._book.used_pages()
-            state |= {
-                "form": self._store.form.describe(),
-                "records": self._store.records(PAGE, used),
-            }
+            records = self._store.records(PAGE, used)
+            # The end of a page may still hold the tokens of a sequence that was freed or cut.
+            is_spare = np.arange(PAGE) >= self._book.tokens_by_page()[used, None]
+            for name in records.keys() - {CENTRES}:
+                records[name].swapaxes(1, 2)[is_spare] = 0
+            state |= {"form": self._store.form.describe(), "records": records}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_users" in state:
             state = _first_release_state(state)
+        vars(self).update(state.get("attributes", {}))
         sequences = {number: Sequence(**x) for number, x in state["sequences"].items()}
         self._book, self._store = PageBook(state["capacity"], sequences), None
         self._lock = threading.RLock()
@@ -213,8 +217,7 @@ def _as_list(integers: Any, name: str) -> list[int]:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    mask = options.get("mask")
-    if isinstance(mask, Mask) and not goes_by_position(mask):
+    if (mask := options.get("mask")) is not None and not goes_by_position(mask):
         raise ValueError(f"mask is {mask!r}; a paged cache expects window, keep_first or chunk")
     if options.get("bias") is not None:
         raise ValueError("bias is given; a paged cache expects none, as its sequences differ")

@@ -102,6 +102,14 @@ class PageBook:
         self._settle()
         return np.flatnonzero(self._holders)
 
+    def tokens_by_page(self) -> np.ndarray:
+        """The most that any sequence has in each page."""
+        tokens = np.zeros(self.capacity, np.int64)
+        for length, pages, *_ in self.sequences.values():
+            held = np.minimum(length - PAGE * np.arange(len(pages)), PAGE)
+            np.maximum.at(tokens, pages[pages != LOST], held[pages != LOST])
+        return tokens
+
     @property
     def capacity(self) -> int:
         return len(self._holders)

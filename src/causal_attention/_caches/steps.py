@@ -31,6 +31,11 @@ def in_turn(method: _Method) -> _Method:
     return cast(_Method, locked)
 
 
+def added_to(cache: object, bare: object) -> dict[str, Any]:
+    """The attributes that a subclass or a user has given it, for its pickle."""
+    return {name: x for name, x in vars(cache).items() if name not in vars(bare)}
+
+
 class CacheCall(NamedTuple):
     """With four axes on every array."""
 
@@ -67,7 +72,7 @@ def read_call(
     q, k, v = read_inputs(q, k, v)
     caller = framework_name(q)
     if caller != "numpy":
-        _refuse_transforms(q, k, v, options.get("sinks"), options.get("bias"))
+        _refuse_transforms(q, k, v, *map(options.get, ("sinks", "alibi", "bias")))
     if caller == "jax":  # its arrays cannot be appended to in place
         q, k, v = to_numpy(q, "q"), to_numpy(k, "k"), to_numpy(v, "v")
     plan = make_plan(q, k, v, Options(**options), earlier_keys + (k.shape[-2] if k.ndim > 1 else 0))
@@ -78,10 +83,14 @@ def read_call(
 
 
 def _refuse_transforms(q: Array, *others: Array) -> None:
+    """Now, since a full pool may give up old pages before the kernel is reached."""
     if any(map(is_traced, (q, *others))):
         raise TypeError("q, k or v is traced; a cache expects to run outside jit, compile and vmap")
-    if framework_name(q) == "torch" and framework_of(q, q, q).needs_gradient(q, *others):
+    if framework_name(q) != "torch":
+        return
+    framework_named("torch").refuse_tangents(q, *others)
+    if framework_named("torch").needs_gradient(q, *others):
         raise ValueError(
-            "q, k, v, sinks or bias needs a gradient, which cannot pass through a cache; "
+            "q, k, v, sinks, alibi or bias needs a gradient, which cannot pass through a cache; "
             "generate under torch.no_grad()"
         )

@@ -1,11 +1,12 @@
 """Masks made from other masks, for the caches, the adapters and the ring."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from .bounds import Bounds, as_arrays, tiles_within, visible_within
-from .mask import Mask, build_mask, lower, with_values
+from .mask import Mask, build_mask, check_is_mask, lower, with_values
 from .pattern import Pattern
 
 
@@ -21,6 +22,7 @@ def window_of(mask: Mask) -> tuple[int, int]:
 
 def within_window(mask: Mask, limit: Mask) -> Mask:
     """`mask`, made to see nothing that a cache with the window of `limit` lets go."""
+    check_is_mask(mask)
     pattern, (window, kept) = mask._pattern, window_of(limit)
     if pattern.start is not None or pattern.offset is not None or pattern.prefix is not None:
         raise ValueError(
@@ -31,6 +33,9 @@ def within_window(mask: Mask, limit: Mask) -> Mask:
         raise ValueError(f"mask is {mask!r}; expected it within the cache's {limit!r}")
     if not pattern.window:
         pattern = pattern._replace(window=window, keep_first=kept)
+        if kept and pattern.others:  # the first keys count from the padding of any part
+            valid = [x.valid for x in with_values(pattern).parts() if x.valid is not None]
+            pattern = pattern._replace(valid=reduce(np.logical_and, valid) if valid else None)
     if pattern.keep_first and (pattern.chunk or pattern.documents is not None):
         raise ValueError(
             f"mask is {mask!r}; a cache with keep_first holds the first keys of each row, and "
@@ -49,6 +54,7 @@ def first_real_keys(mask: Mask) -> np.ndarray:
 
 def goes_by_position(mask: Mask) -> bool:
     """Whether a query's position alone says what it sees, as `placed` needs."""
+    check_is_mask(mask)
     pattern = mask._pattern
     return pattern.offset is None and pattern._replace(chunk=0).is_banded()
 

@@ -81,6 +81,11 @@ def needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
+def refuse_tangents(*values: Any) -> None:
+    if has_tangents(*values):
+        raise NotImplementedError("K and V in a cache have no forward-mode derivative")
+
+
 def draw_seed() -> Tensor:
     """Outside the operator, so that compiled and checkpointed runs replay it."""
     return torch.randint(2**62, (), device="cpu")
@@ -99,8 +104,7 @@ def attend(plan: Plan, q: Tensor, source: Source, want_lse: bool) -> tuple[Tenso
     if in_forward_mode():
         if placement is None:
             return operators.attend_with_tangents(plan, q, k, v)
-        if has_tangents(q, k, v, sinks, alibi, bias):
-            raise NotImplementedError("K and V in a cache have no forward-mode derivative")
+        refuse_tangents(q, k, v, sinks, alibi, bias)
     if placement is not None:
         if is_recording():
             raise TypeError("q is traced; K and V in a cache or in pages expect no tracer")
