@@ -195,3 +195,19 @@ def test_pytorch_is_not_needed():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ImportError: activate needs PyTorch" in done.stderr
+
+
+@pytest.mark.parametrize("window", [(2, 2**31 - 1), (2**31 - 1, -1)])
+def test_a_traced_window_does_not_wrap(window):
+    call = jax.jit(lambda sides: dot_product_attention(Q, K, V, local_window_size=sides))
+    assert_close(call(window), call(tuple(min(x, 99) for x in window)))
+
+
+def test_flax_dropout_averages_many_half_values_without_overflow():
+    q, v = jnp.zeros((1, 1, 1, 2), jnp.float16), jnp.full((1, 600, 1, 2), 200, jnp.float16)
+    options = {"mask": jnp.zeros((1, 600)), "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+    ours, theirs = (
+        jax.jit(lambda f=f: f(q, v, v, **options))()
+        for f in (flax_attention, linen.dot_product_attention)
+    )
+    assert_close(ours, theirs, 2e-3)

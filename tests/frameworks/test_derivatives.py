@@ -128,3 +128,19 @@ def test_a_joined_mask_crosses_jit_as_an_argument_or_is_built_inside():
         return attention(q, k, v, mask=mask)
 
     np.testing.assert_array_equal(inside(VISIBLE, KEYS - QUERIES), expected)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["through attention", "past it"])
+def test_jax_takes_a_second_derivative_of_scanned_layers(first):
+    def layers(weight, gain):
+        def layer(x, _):
+            return x + jnp.sin(gain * attention(jnp.float64(weight) * x, x, x)), None
+
+        start = jnp.asarray(ARRAYS[0][0, 0])
+        if first == 0:
+            return jax.lax.scan(layer, start, length=2)[0].sum()
+        return jax.lax.scan(lambda _, x: (None, layer(x, _)[0]), None, start[None])[1].sum()
+
+    slope = jax.jit(jax.grad(layers, first))
+    expected = (slope(0.7 + 1e-6, 0.3) - slope(0.7 - 1e-6, 0.3)) / 2e-6
+    np.testing.assert_allclose(jax.grad(slope)(0.7, 0.3), expected, rtol=1e-6)

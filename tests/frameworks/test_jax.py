@@ -1,3 +1,4 @@
+import pickle
 import signal
 import subprocess
 import sys
@@ -67,11 +68,16 @@ def test_masks_from_traced_arrays_and_as_arguments():
     assert_same_bits(full, attention(q, k, v, mask=causal(offset=6)))
 
 
-def test_a_mask_can_be_an_argument_before_any_call():
-    source = """
-    import jax, causal_attention as ca
+@pytest.mark.parametrize(
+    "mask",
+    ["ca.causal(valid=[0, 1, 1])", f"pickle.loads({pickle.dumps(causal(valid=[0, 1, 1]))})"],
+    ids=["built", "unpickled"],
+)
+def test_a_mask_can_be_an_argument_before_any_call(mask):
+    source = f"""
+    import jax, pickle, causal_attention as ca
     x = jax.numpy.ones((3, 2))
-    print(jax.jit(ca.attention)(x, x, x, mask=ca.causal(valid=[0, 1, 1])).sum())
+    print(jax.jit(ca.attention)(x, x, x, mask={mask}).sum())
     """
     assert python_output(source) == "4.0"
 
@@ -222,6 +228,13 @@ def test_sharded_arrays_forward_and_backward():
                     np.testing.assert_allclose(ours, whole, atol=1e-5)
                 if (has_types and mesh.explicit_axes) or index < 2:  # or else XLA chooses
                     assert found[0].sharding.is_equivalent_to(placed[0].sharding, 4)
+
+    from causal_attention.compat import dot_product_attention
+    x, lengths = arrays[0].swapaxes(1, 2), np.int32([0, 4])
+    drop_in = jax.jit(lambda x: dot_product_attention(x, x, x, key_value_seq_lengths=lengths))
+    with jax.set_mesh(meshes[0]) if has_types else meshes[0]:
+        found = drop_in(jax.device_put(x, NamedSharding(meshes[0], P(None, None, "x"))))
+    np.testing.assert_allclose(found, drop_in(x), atol=1e-5)
     """
     python_output(source)
 

@@ -102,3 +102,29 @@ def test_more_keys_than_32_bits_can_place_are_refused():
     q, k = (jax.ShapeDtypeStruct((tokens, 1), np.float32) for tokens in (1, 2**28 + 1))
     with pytest.raises(ValueError, match="268,435,457 keys; expected at most"):
         jax.eval_shape(attention, q, k, k)
+
+
+def test_a_dense_masks_table_is_stacked_but_never_cut_or_joined():
+    masks = [causal() & Mask.from_dense(x) for x in VISIBLE]
+    with pytest.raises(ValueError, match="rows share a table"):
+        jax.tree.map(lambda *x: np.concatenate(x), *masks)
+    with pytest.raises(ValueError, match="rows share a table"):
+        jax.tree.map(lambda x: x[1:], masks[0])
+    stacked = jax.tree.map(lambda *x: np.stack(x), *masks)
+    axes = jax.tree.map(lambda _: 0, masks[0])
+    found = jax.vmap(lambda m: attention(*map(jnp.asarray, ARRAYS), mask=m), (axes,))(stacked)
+    assert_same_bits(found, [attention(*ARRAYS, mask=mask) for mask in masks])
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_rule_under_jit_may_capture_a_jax_array(is_traced):
+    known = jnp.asarray(DOCUMENTS[0])
+
+    def call(given, *arrays):
+        ids = given if is_traced else known
+        mask = Mask.from_function(lambda b, h, i, j: ids[i] == ids[j], QUERIES, KEYS)
+        return attention(*arrays, mask=mask)
+
+    visible = DOCUMENTS[0, :QUERIES, None] == DOCUMENTS[0]
+    expected = attention(*ARRAYS, mask=Mask.from_dense(visible))
+    np.testing.assert_allclose(jax.jit(call)(known, *ARRAYS), expected, atol=1e-6)

@@ -129,3 +129,11 @@ def test_another_name_is_refused(name):
         with pytest.raises(ValueError, match="expected 'auto', 'highest', 'high' or 'medium'"):
             call(name)
     assert ca.get_precision() == "auto"
+
+
+def test_a_jax_call_that_is_still_queued_keeps_its_precision():
+    late = jax.jit(lambda x, delay: ca.attention(*(x + 0 * (delay @ delay @ delay).sum())))
+    given = jax.numpy.asarray(inputs()), jax.numpy.zeros((700, 700))
+    expected, found = np.asarray(late(*given)), late(*given)
+    ca.set_precision("medium")
+    np.testing.assert_array_equal(found, expected)

@@ -9,6 +9,7 @@ mask.py         `Mask` and its makers
 rules.py        a function of indices, evaluated piece by piece
 pairwise.py     the check that such a function did not mix pairs
 bounds.py       the lowering to the one form that kernels know
+pytree.py       a mask as JAX takes it apart
 tiles.py        what bounds cannot say, as tiles of bits
 sequences.py    packed sequences
 pattern.py      what a mask was asked for, checked

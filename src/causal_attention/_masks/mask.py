@@ -1,19 +1,17 @@
 """`Mask`, its makers, and what the rest of the package may ask of one."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from .. import _arrays
 from .._arrays import check_integer
-from . import bounds, rules, tiles
+from . import bounds, pytree, rules, tiles
 from .bounds import Bounds
 from .namespace import FAR, Namespace
 from .pattern import (
     OPEN,
     OWN_ARRAYS,
-    SIZES,
     Pattern,
     check_agreement,
     check_lengths,
@@ -176,9 +174,11 @@ class Mask:
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple):  # the first release's
-            return Mask.__init__(self, state[1]["_pattern"])
-        others = tuple(Pattern(**other) for other in state.get("others", ()))
-        return Mask.__init__(self, Pattern(**state | {"others": others}))
+            pattern = state[1]["_pattern"]
+        else:
+            others = tuple(Pattern(**other) for other in state.get("others", ()))
+            pattern = Pattern(**state | {"others": others})
+        Mask.__init__(self, _registered(pattern)._pattern)
 
 
 def causal(
@@ -266,7 +266,7 @@ def _of_pairs(pattern: Pattern, heads: int, keys: int) -> Mask:
 
 def _registered(pattern: Pattern) -> Mask:
     if _arrays.imported.jax is not None and not _arrays.torch_is_watched():
-        _register_with_jax()
+        pytree.register(Mask)
     return Mask(pattern)
 
 
@@ -334,32 +334,6 @@ def with_values(pattern: Pattern) -> Pattern:
         raise TypeError("mask holds traced arrays; expected values, or q from their framework")
     on_host: dict[str, Any] = {name: _arrays.to_numpy(x, name) for name, x in arrays.items()}
     return checked(pattern._replace(**on_host))
-
-
-@functools.cache
-def _register_with_jax() -> None:
-    """Lets a Mask be an argument of a jitted function, which may run before any call of ours."""
-
-    def flatten(mask: Mask) -> tuple[list[Any], tuple[Any, ...]]:
-        arrays = mask._pattern._asdict()
-        arrays["others"] = [Mask(other) for other in arrays["others"]]
-        static: list[Any] = [(name, arrays.pop(name), None) for name in SIZES]
-        for name, x in arrays.items():
-            # JAX would wrap these to 32 bits.
-            if isinstance(x, (int, np.ndarray)) and np.abs(x).max(initial=0) >= 2**31:
-                static.append((name, tuple(np.ravel(x).tolist()), np.shape(x)))
-                arrays[name] = None
-        return list(arrays.values()), tuple(static)
-
-    def unflatten(static: tuple[Any, ...], arrays: list[Any]) -> Mask:
-        fields: dict[str, Any] = {
-            name: x if shape is None else np.reshape(x, shape) for name, x, shape in static
-        }
-        leaves: dict[str, Any] = dict(zip(OWN_ARRAYS, arrays[:-1], strict=True))
-        leaves["others"] = tuple(other._pattern for other in arrays[-1])
-        return Mask(Pattern(**leaves | fields))
-
-    _arrays.imported.jax.tree_util.register_pytree_node(Mask, flatten, unflatten)
 
 
 PLAIN_CAUSAL = Mask(Pattern())

@@ -243,9 +243,9 @@ def _by_pieces(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) 
             answers.check()
 
     # Under `jit`, even arithmetic on known indices would otherwise be traced.
-    at_once = sys.modules["jax"].ensure_compile_time_eval if indices.name == "jax" else None
+    jax = None if indices.name == "torch" else _arrays.imported.jax
     try:
-        with (at_once or contextlib.nullcontext)():
+        with jax.ensure_compile_time_eval() if jax else contextlib.nullcontext():
             return tiles.from_bands(bands())
     except _TracedError:
         return _whole(rule, shape, indices)
@@ -261,4 +261,6 @@ def _whole(rule: Rule, shape: tuple[int, int, int, int], indices: _Indices) -> P
     ]
     if indices.name == "torch":
         pieces = [indices.xp.as_tensor(piece) for piece in pieces]
-    return Pattern(ahead=OPEN, dense=indices.xp.stack(pieces).reshape(shape))
+    has_jax = any(_arrays.framework_name(piece) == "jax" for piece in pieces)
+    xp = _arrays.imported.jax.numpy if has_jax else indices.xp
+    return Pattern(ahead=OPEN, dense=xp.stack(pieces).reshape(shape))

@@ -15,6 +15,7 @@ from .._masks import EVERY_KEY, TOP_LEFT_CAUSAL, Mask, bidirectional, with_paddi
 from .._plan import Options, Source, make_plan, own_steps, read_inputs, run, run_weights
 
 _MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # jax.nn's, which shows in a residual
+_FAR = 2**30  # past every key, yet a position may be added within 32 bits
 
 
 def dot_product_attention(
@@ -153,7 +154,9 @@ def flax_attention(
         if mask is not None and kept is None:
             out = jnp.where(sees_nothing, _for_each_head(_mean(v), q), out)
         elif mask is not None:
-            out = jnp.where(sees_nothing, kept.astype(dtype) @ _for_each_head(v, q) / keys, out)
+            shares = kept.astype(lse.dtype) / keys
+            average = shares @ _for_each_head(v, q).astype(shares.dtype)
+            out = jnp.where(sees_nothing, average.astype(dtype), out)
         if kept is not None:
             out = (out / (1 - dropout_rate)).astype(dtype)
         if module is not None:
@@ -179,7 +182,7 @@ def _attend_dropping(
         past = jnp.tri(q.shape[2], k.shape[2], dtype=bool)[None, None]
         visible = past if visible is None else visible & past
     halves = [x if visible is None else x & visible for x in (kept, ~kept)]
-    if bias is not None and bias.shape[3] > 1:
+    if bias is not None and bias.shape[3] != 1:
         bias = jnp.concatenate([bias, bias], 3)
     k, v = jnp.concatenate([k, k], 2), jnp.concatenate([v, jnp.zeros_like(v)], 2)
     return _attend(q, k, v, Options(Mask.from_dense(jnp.concatenate(halves, 3)), bias=bias))
@@ -198,11 +201,14 @@ def _band(window: Any, is_causal: bool, queries: int, keys: int) -> Mask:
     if len(sides) != 2:
         raise ValueError(f"local_window_size is {window!r}; expected an integer or a pair")
     left, right = (
-        x if is_traced(x) else check_integer(x, "local_window_size", -(2**30)) for x in sides
+        x if is_traced(x) else check_integer(x, "local_window_size", -_FAR) for x in sides
     )
     if not (is_traced(left) or is_traced(right)) and min(left, right) >= 0:
         return bidirectional(offset=0, window=(left, 0 if is_causal else right))
     query = jnp.arange(queries)
+    left, right = (
+        jnp.clip(x, -_FAR, _FAR) if is_traced(x) else min(x, _FAR) for x in (left, right)
+    )
     stop = query + (jnp.minimum(right, 0) if is_causal else right) + 1
     return Mask.from_bounds((query - left).clip(0, keys), stop.clip(0, keys))
 
@@ -256,4 +262,9 @@ def _mean(v: Array) -> Array:
 
 
 def _for_each_head(x: Array, q: Array) -> Array:
-    return x.repeat(q.shape[1] // x.shape[1], 1)
+    """`repeat` would refuse heads that are sharded."""
+    import jax.numpy as jnp
+
+    batch, heads, *rest = x.shape
+    groups = jnp.broadcast_to(x[:, :, None], (batch, heads, q.shape[1] // heads, *rest))
+    return groups.reshape(batch, q.shape[1], *rest)

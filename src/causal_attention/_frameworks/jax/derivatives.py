@@ -14,12 +14,17 @@ from .calls import Operands
 from .ffi import Arrays
 from .linear import linear
 from .older import type_of
+from .opaque import opaque
 from .terms import terms_of
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def attend(weights_only: bool, want_stats: bool, operands: Operands) -> Any:
     """(out, lse), and perhaps stats."""
+    return opaque(functools.partial(_attend, weights_only, want_stats), operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _attend(weights_only: bool, want_stats: bool, operands: Operands) -> Any:
     return calls.run_forward(weights_only, want_stats, operands)
 
 
@@ -44,7 +49,8 @@ def _attend_with_tangents(weights_only: bool, want_stats: bool, primals: Any, ta
 
     def pull(fixed: Any, incoming: Any) -> Any:
         (out, _, stats), operands = jax.tree.unflatten(structure, fixed)
-        found = _gradients(weights_only, names, operands, (out, stats), tuple(incoming))
+        gradients = functools.partial(_gradients, weights_only, names)
+        found = opaque(gradients, operands, (out, stats), tuple(incoming))
         return [found[name] for name in names]
 
     found = linear(push, pull, fixed, list(moving.values()), 2)
@@ -78,10 +84,10 @@ def _gradients_with_tangents(
         for x, tangent in zip(incoming, tangents[2], strict=True)
     )
     found = jax.jvp(gradients, (_chosen(operands, tuple(moving)), incoming), (moving, turning))[1]
-    return _gradients(weights_only, names, *primals), found
+    return opaque(functools.partial(_gradients, weights_only, names), *primals), found
 
 
-attend.defjvp(_attend_with_tangents, symbolic_zeros=True)
+_attend.defjvp(_attend_with_tangents, symbolic_zeros=True)
 _gradients.defjvp(_gradients_with_tangents, symbolic_zeros=True)
 
 

@@ -42,14 +42,19 @@ def on_host(results: Arrays, operands: Arrays, weights_only: bool) -> Arrays:
     return dict(zip(results, found, strict=True))
 
 
+def _wait_for_calls() -> None:
+    """JAX returns from a call before it has run."""
+    for array in jax.live_arrays() if _has_been_called else ():  # which starts JAX's back end
+        with contextlib.suppress(RuntimeError):  # its owner will see the error
+            array.block_until_ready()
+
+
 def _count_calls(host: ctypes.CDLL) -> None:
     host.ca_xla_count.restype = ctypes.POINTER(_usage.Tally)
     tally = host.ca_xla_count(_usage.is_counting()).contents
 
     def read() -> _usage.Totals:
-        for array in jax.live_arrays() if _has_been_called else ():  # which starts JAX's back end
-            with contextlib.suppress(RuntimeError):  # its owner will see the error
-                array.block_until_ready()
+        _wait_for_calls()
         return tally.read()  # type: ignore[no-any-return]
 
     _usage.ROUTES.append(read)
@@ -59,8 +64,13 @@ def _count_calls(host: ctypes.CDLL) -> None:
 def _load(path: str) -> ctypes.CDLL:
     host = ctypes.CDLL(path)
 
+    precision = _precision.in_force(0)
+
     def push_settings() -> None:
-        host.ca_xla_configure(_threads.get_num_threads(), _precision.in_force(0))
+        nonlocal precision
+        if precision != (precision := _precision.in_force(0)):
+            _wait_for_calls()  # they were made under the old one
+        host.ca_xla_configure(_threads.get_num_threads(), precision)
 
     push_settings()
     _threads.listeners.append(push_settings)

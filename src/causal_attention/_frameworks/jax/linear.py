@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..._arrays import Array
+from .opaque import jvp_rule
 
 Arrays = Sequence[Array]
 Linear = Callable[[Arrays, Arrays], Arrays]  # of (fixed arrays, those that it is linear in)
@@ -35,16 +36,6 @@ def _transposed(incoming: Arrays, *arrays: Array, transpose: Linear, count: int,
     return [None] * count + list(
         transpose(arrays[:count], list(map(ad.instantiate_zeros, incoming)))
     )
-
-
-def _with_tangents(arrays: Arrays, tangents: Arrays, **parameters: Any) -> Any:
-    moving = [index for index, x in enumerate(tangents) if type(x) is not ad.Zero]
-
-    def run(*moved: Array) -> Arrays:
-        changes = dict(zip(moving, moved, strict=True))
-        return _run(*(changes.get(index, x) for index, x in enumerate(arrays)), **parameters)
-
-    return jax.jvp(run, [arrays[x] for x in moving], [tangents[x] for x in moving])
 
 
 def _mapped(
@@ -76,5 +67,5 @@ _primitive.def_impl(_run)
 _primitive.def_abstract_eval(lambda *types, results, **_: list(types[:results]))
 mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_transposes[_primitive] = _transposed
-ad.primitive_jvps[_primitive] = _with_tangents
+ad.primitive_jvps[_primitive] = jvp_rule(_run)
 batching.primitive_batchers[_primitive] = _mapped
