@@ -109,14 +109,19 @@ def _merged(pairs: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     outs = xp.stack([cast(out, wide) for out, _ in pairs])
     lses = xp.stack([cast(lse, wide) for _, lse in pairs])
 
-    # Selecting before each step, not after, keeps NaN out of the gradients of empty rows.
-    is_empty = lses == -xp.inf
+    # Selecting before each step, not after, keeps NaN out of the gradients of empty rows, and of
+    # padding that the loss ignores.
+    is_empty, is_spoilt = lses == -xp.inf, ~(lses < xp.inf)
+    spoilt, lses = xp.where(is_spoilt, lses, 0).sum(0), xp.where(is_spoilt, 0, lses)
     all_empty = is_empty.all(0)
     shift = xp.where(all_empty, 0, xp.amax(lses, 0))
     shares = xp.exp(lses - shift[None])
     total = xp.where(all_empty, 1, shares.sum(0))
-    out = (xp.where(is_empty[..., None], 0, outs) * (shares / total[None])[..., None]).sum(0)
-    lse = xp.where(all_empty, -xp.inf, shift + xp.log(total))
+    outs = xp.where(is_empty[..., None], 0, outs)
+    is_finite = xp.isfinite(outs)
+    weighed = xp.where(is_finite, outs, 0) * (shares / total[None])[..., None]
+    out = xp.where(is_finite, weighed, outs).sum(0) + 0 * spoilt[..., None]
+    lse = xp.where(all_empty, -xp.inf, shift + xp.log(total)) + spoilt
 
     # The rounding of lse, times the share of the parts other than the largest.
     unit = 2.0**-52 if all(type_name(x) == "float64" for _, x in pairs) else 2.0**-23
@@ -149,7 +154,7 @@ def _check_parts(parts: Iterable[tuple[Array, Array]]) -> list[tuple[Array, Arra
         if not shape or tuple(out.shape) != shape or tuple(lse.shape) != shape[:-1]:
             raise ValueError(
                 f"{name} has shapes {tuple(out.shape)} and {tuple(lse.shape)}; "
-                f"expected out {shape} and lse {shape[:-1]}"
+                f"expected out {shape} and lse {shape[:-1]}, with their axes in one order"
             )
         pairs.append((out, lse))
     if not pairs:

@@ -90,6 +90,11 @@ def is_operand(value: Any) -> bool:
     return torch_is_watched() or value.is_meta or type(value) is not imported.torch.Tensor
 
 
+def own_copy(operand: Any) -> Any:
+    """The caller may change a tensor before the backward pass reads it."""
+    return operand.clone() if framework_name(operand) == "torch" else operand
+
+
 def to_numpy(value: Any, name: str) -> np.ndarray:
     """`value` on the host, shared where possible. A bfloat16 tensor is widened to float32."""
     if framework_name(value) == "torch":
@@ -103,6 +108,8 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
             f"{name} is a torch.fx proxy; expected the calling function to be a leaf, through "
             "torch.fx.wrap, or to be traced with torch.export"
         )
+    if hasattr(value, "filled"):
+        raise TypeError(f"{name} is a masked array; expected a plain one, and padding as valid=")
     try:
         return np.asarray(value)
     except ValueError:

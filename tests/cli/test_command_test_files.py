@@ -44,6 +44,24 @@ def test_of_a_notebook_only_what_the_solution_needs_is_run(save, tmp_path, name)
     assert not (tmp_path / "trained").exists()
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "HIDDEN = [-1e9 * x for x in [1]]",
+        "HIDDEN = list(map(lambda x: -1e9 * x, [1]))",
+        "HIDDEN = [0]\nfor x in [0]: HIDDEN[x] = -1e9",
+        "HIDDEN = [0]\nHIDDEN[0] -= 1e9",
+        "HIDDEN = []\nHIDDEN.append(-1e9)",
+        "HIDDEN = []\nwith memoryview(b'') as x: HIDDEN.append(len(x) - 1e9)",
+    ],
+)
+def test_a_notebook_runs_what_changes_a_name_and_not_what_shares_a_local_one(save, tmp_path, cell):
+    cells = "x = open('trained', 'w')", cell, "%%writefile other.py\nHIDDEN = [0]"
+    save("a.ipynb", *cells, FUNCTION.replace("-1e9", "HIDDEN[0]"))
+    assert run("--test", "a.ipynb").out.startswith(PASSED)
+    assert not (tmp_path / "trained").exists()
+
+
 def test_a_crash_in_a_notebook_shows_its_cell(save):
     out = run("--test", save("a.ipynb", "x = 1", FUNCTION.replace("sum(powers)", "typo"))).out
     assert "a.ipynb, cell 2" in out and "total = typo" in out
@@ -156,6 +174,11 @@ for i, row in enumerate(causal_attention(q, k, v)):
         "2 2\n1 2\n3 4",
         "Output:\n1 2\n3 4\nWeights:\n9 9\n9 9",
         "[DEBUG] [9, 9]\n[1, 2]\n[DEBUG] [9, 9]\n[3, 4]",
+        "Scaled:\n9 9\n9 9\nWeighted values:\n1 2\n3 4",
+        "Result of QK^T:\n9 9\n9 9\nAttention:\n1 2\n3 4",
+        "Context:\n1 2\n3 4\nCheck:\n9 9\n9 9",
+        "Output shape: (2, 2)\n1 2\n3 4",
+        "Output:\ntorch.Size([2, 2])\n1 2\n3 4",
         "Row 1: [1, 2]\nRow 2: [3, 4]",
         "d: result = tensor([[1., 2.],\n  [3., 4.]], dtype=torch.float64)",
         "x: [[np.float64(1.0), np.float64(2.0)], [np.float64(3e0), np.float64(4.0)]]",

@@ -342,7 +342,24 @@ def test_a_json_member_that_sets_an_option_is_refused(member):
     assert "is a setting" in refusal(stdin=f"{JSON[:-1]}, {member}}}")
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("n_head = 2\n" + IDENTITY, "'n_head' is a setting"),
+        ("masked = False\n" + IDENTITY, "'masked' is a setting"),
+        ("scaled: no\n" + IDENTITY, "'scaled' is a setting"),
+        ("M = [[0, 0], [0, 0]]\n" + IDENTITY, "'M' is a setting"),
+        ("d_k = 64\n" + IDENTITY, "line 1: the keys are said to have 64 columns, but K has 2"),
+        ("Q = K = V = [[1 0; 0 1]]", "mixes ';' with other separators"),
+        ("Q = K = V = [[0,5, 1,5], [2,5, 3,5]]", "could be a decimal comma"),
+    ],
+)
+def test_what_could_mean_another_result_is_refused(text, words):
+    assert words in refusal(stdin=text)
+
+
 def test_what_only_speaks_of_an_option_is_a_title():
     titles = "Scaled attention, part 2\nCausal mask: 2 tokens\nn = 2\ncausal = True\n# scale = 1\n"
+    titles += "m = 2, d_k = 2, masked = True\n"
     assert run(stdin=titles + IDENTITY) == (0, IDENTITY_OUTPUT, "")
     assert run(stdin=JSON[:-1] + ', "causal": true}').out == IDENTITY_OUTPUT

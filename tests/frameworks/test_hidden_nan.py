@@ -88,7 +88,7 @@ def test_our_calls(name, route):
     assert_padding_is_ignored(route, CALLS[name])
 
 
-@pytest.mark.parametrize("route", ["no gradient", "forward mode"])
+@pytest.mark.parametrize("route", ["no gradient", "backward", "forward mode"])
 def test_merge(route):
     assert_padding_is_ignored(route, merged)
 

@@ -229,6 +229,12 @@ def test_sharded_arrays_forward_and_backward():
                 if (has_types and mesh.explicit_axes) or index < 2:  # or else XLA chooses
                     assert found[0].sharding.is_equivalent_to(placed[0].sharding, 4)
 
+    grid = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 1)), ("x", "y"))
+    inner = shard_map(call, mesh=grid, in_specs=(P(),) * 5, out_specs=P())
+    by_row = jax.vmap(inner, (0, 0, 0, None, 0), spmd_axis_name="x")
+    for ours, whole in zip(results(jax.jit(by_row), *arrays, valid), expected):
+        np.testing.assert_allclose(ours, whole, atol=1e-5)
+
     from causal_attention.compat import dot_product_attention
     x, lengths = arrays[0].swapaxes(1, 2), np.int32([0, 4])
     drop_in = jax.jit(lambda x: dot_product_attention(x, x, x, key_value_seq_lengths=lengths))

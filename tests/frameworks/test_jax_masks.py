@@ -116,6 +116,14 @@ def test_a_dense_masks_table_is_stacked_but_never_cut_or_joined():
     assert_same_bits(found, [attention(*ARRAYS, mask=mask) for mask in masks])
 
 
+def test_reordering_a_dense_masks_batch_rows_leaves_their_table_alone():
+    visible = np.stack([np.tri(QUERIES, KEYS, x, dtype=bool) for x in (3, 40)])[:, None]
+    turned = jax.tree.map(lambda x: x[::-1], Mask.from_dense(visible))
+    assert np.array_equal(turned.to_dense(QUERIES, KEYS).squeeze(), visible[::-1, 0])
+    plainer = Mask.from_dense(visible[:1].repeat(2, 0))  # has fewer kinds of tile
+    assert jax.tree.structure(plainer) == jax.tree.structure(turned)
+
+
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_a_rule_under_jit_may_capture_a_jax_array(is_traced):
     known = jnp.asarray(DOCUMENTS[0])

@@ -136,6 +136,18 @@ def test_dropout_follows_manual_seed_and_survives_checkpointing(reentrant):
     assert not torch.equal(attention(*inputs(), dropout=0.5), plain[0])
 
 
+def test_backward_uses_the_scale_and_the_seed_of_the_forward_pass():
+    def gradients(change):
+        q, k, v = inputs()
+        scale, seed = (torch.nn.Parameter(torch.tensor(x), False) for x in (0.5, 7))
+        out = attention(q, k, v, scale=scale, dropout=0.5, seed=seed)
+        scale += change
+        seed += change
+        return torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    assert_equal(gradients(1), gradients(0))
+
+
 def test_per_sample_gradients_with_a_mask_for_each_sample():
     def loss(q, k, v, documents):
         return attention(q, k, v, mask=causal(documents=documents)).square().sum()

@@ -121,6 +121,21 @@ def test_a_rule_that_reads_b_or_h_needs_their_number(like):
             Mask.from_function(rule, 4, 4, like=like)
 
 
+@pytest.mark.parametrize("like", [None, TABLE], ids=["numpy", "torch"])
+def test_a_rule_may_change_its_indices(like):
+    def rule(b, h, i, j):
+        i += 2
+        return j <= i if i.min() > 0 else j < 0  # which cannot be mapped
+
+    found = Mask.from_function(rule, 4, 6, like=like).to_dense(4, 6)
+    np.testing.assert_array_equal(found.squeeze(), np.tri(4, 6, 2))
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="documents is a masked array"):
+        causal(documents=np.ma.masked_equal([0, 0, 1], 1))
+
+
 def test_a_table_of_one_row_and_joined_flex_rules_need_no_batch():
     ids = DOCUMENTS[None]
     expected = causal(documents=DOCUMENTS).to_dense(KEYS, KEYS)

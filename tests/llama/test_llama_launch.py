@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from llama_support import RUN, counted, run
@@ -93,6 +94,15 @@ def test_a_signal_to_the_whole_group_reaches_the_program_once(program):
         os.killpg(process.pid, signal.SIGINT)
         time.sleep(0.02)
         process.send_signal(signal.SIGCONT)
+        assert process.wait(30) == 101
+
+
+def test_a_signal_is_relayed_after_the_bystander_was_killed(program):
+    with started(program) as process:
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        os.kill(int(children[0]), signal.SIGKILL)
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
         assert process.wait(30) == 101
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import resource
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -39,9 +40,12 @@ def run_to_end(program: str, command: Sequence[str], environment: dict[str, str]
             if sent and sent.si_signo in _RELAYED:
                 try:
                     bystander.wait(_GRACE)
-                    bystander = stack.enter_context(_bystander())
                 except subprocess.TimeoutExpired:
                     child.send_signal(sent.si_signo)
+            if bystander.poll() is not None:
+                while signal.sigtimedwait(_RELAYED, _GRACE):  # the program has had these too
+                    pass
+                bystander = stack.enter_context(_bystander())
     return status
 
 
@@ -49,6 +53,7 @@ def _bystander() -> subprocess.Popen[bytes]:
     """A signal does not say who else got it. This process dies of one that is sent to all."""
 
     def unshield() -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for number in _RELAYED:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _RELAYED)

@@ -21,8 +21,6 @@ def convert(value: Any, name: str, like: Any = None) -> np.ndarray:
         return value
     if is_traced(value) or getattr(value, "requires_grad", False):
         raise TypeError(f"{name} is traced or needs a gradient; expected q from its framework")
-    if hasattr(value, "filled"):
-        raise TypeError(f"{name} is a masked array; expected a plain one, with padding in mask=")
     array = to_numpy(value, name)
     if holds_integers(array):
         return array.astype(np.float64)

@@ -150,7 +150,7 @@ def _snapshot(value: Any, name: str) -> Any:
     value = _arrays.as_compiled(value)
     if _arrays.is_operand(value):
         _check_form(value, name)
-        return value.clone() if _arrays.framework_name(value) == "torch" else value
+        return _arrays.own_copy(value)
 
     array = _arrays.to_numpy(value, name)
     if not array.size and name not in BYTES:

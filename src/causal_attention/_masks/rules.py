@@ -121,27 +121,32 @@ class _Indices:
         try:
             return bool(rule(b, h, i, j))
         except Exception:  # it counts on the axes
+            b, h, i, j = (self.xp.asarray(x, **self.kind) for x in pair)
             return bool(rule(b, h, i[None, None], j[None, None]))
 
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
-        b, h = (self.xp.full((), x, **self.kind) for x in (row, head))
-        i, j = (self.xp.arange(x.start, x.stop, **self.kind) for x in (queries, keys))
+
+        def indices() -> tuple[Any, ...]:  # new for each try, as a rule may say `i += offset`
+            b, h = (self.xp.full((), x, **self.kind) for x in (row, head))
+            i, j = (self.xp.arange(x.start, x.stop, **self.kind) for x in (queries, keys))
+            return b, h, i, j
+
+        b, h, i, j = indices()
         shape = (i.shape[0], j.shape[0])
         if self.is_mapped:
             # FlexAttention maps a rule over scalars, so one may say `table[i][j]`, or reduce.
             with contextlib.suppress(Exception):
-                return self._checked(self._mapped(rule, b, h, i, j), shape)
+                return self._checked(self._mapped(rule, *indices()), shape)
             self.is_mapped = False
         if self.name == "torch" and self.is_traced:
-            return self._traced(rule, b, h, i, j)
+            found = self._traced(rule, b, h, i, j)
+            return self._checked(self._mapped(rule, *indices()) if found is None else found, shape)
         found = rule(b, h, i[:, None], j[None])
         if self.name == "numpy" and (name := _arrays.framework_name(found)) != "numpy":
             with contextlib.suppress(Exception):  # it has captured arrays that can be mapped
-                indices = map(
-                    sys.modules["jax.numpy" if name == "jax" else name].asarray, (b, h, i, j)
-                )
-                return self._checked(self._mapped(rule, *indices), shape)
+                convert = sys.modules["jax.numpy" if name == "jax" else name].asarray
+                return self._checked(self._mapped(rule, *map(convert, indices())), shape)
         self.has_broadcast = True
         return self._checked(found, shape)
 
@@ -158,7 +163,7 @@ class _Indices:
                 return self._checked(found, shape)
         except (ValueError, RuntimeError, IndexError):  # Dynamo cannot follow `suppress`
             pass
-        return self._checked(self._mapped(rule, b, h, i, j), shape)
+        return None
 
     @staticmethod
     def _mapped(rule: Rule, *indices: Any) -> Any:

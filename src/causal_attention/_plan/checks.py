@@ -11,6 +11,7 @@ from .._arrays import (
     framework_name,
     holds_integers,
     is_operand,
+    own_copy,
     torch_is_watched,
     with_four_axes,
 )
@@ -76,7 +77,7 @@ def check_weights_size(shape: tuple[int, ...]) -> None:
 
 def _check_scale(scale: Any) -> Any:
     if is_operand(scale) and not scale.ndim and not getattr(scale, "requires_grad", False):
-        return scale
+        return own_copy(scale)
     return check_finite(scale, "scale")
 
 
@@ -84,7 +85,7 @@ def _check_seed(seed: Any) -> Any:
     if framework_name(seed) == "jax" or (
         is_operand(seed) and not seed.ndim and holds_integers(seed)
     ):
-        return seed
+        return own_copy(seed)
     seed = check_integer(seed, "seed", 0)
     if seed >= 2**64:
         raise ValueError(f"seed is {seed}; expected an integer below 2**64")

@@ -46,8 +46,8 @@ def flash_attn_func(
 
     - They take CPU tensors, float32 and float64 too. K and V may be narrower than q, and
       `window_size` may be a tensor.
-    - `lse` includes ALiBi. A query that sees no key gets `-inf`, which merges correctly, where
-      flash-attn gives `+inf`.
+    - `lse` includes ALiBi. A query that sees no key gets `-inf`, where flash-attn gives `+inf`.
+      So `merge` takes it, beside `out.transpose(1, 2)`.
     - Pages may have any size. They are read in place on the CPU, and copied on a GPU or for a
       gradient.
     - Lengths and tables are always checked, but for `max_seqlen_q` and `max_seqlen_k` under a

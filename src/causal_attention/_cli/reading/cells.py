@@ -49,7 +49,8 @@ def split_cells(text: str, width: int | None, in_brackets: bool) -> list[str]:
     if not all(_DECIMAL_COMMA.fullmatch(group) or group in thousands for group in joined):
         return cells
     only_commas = text.count(",") == len(cells) - 1
-    if only_commas and (in_brackets or len(cells) == width):
+    all_in_pairs = len(joined) == len(groups) > 1  # as in `[0,5, 1,5]`
+    if only_commas and ((in_brackets and not all_in_pairs) or len(cells) == width):
         return cells
     # Only another separator in the same row shows that its commas are not separators.
     if len(groups) == width and len(groups) > 1 and not thousands:

@@ -12,8 +12,11 @@ import numpy as np
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
 _WRAPPING = r"\b(?:np\.)?(?:array|tensor|float\d\d)\(|, *(?:dtype|grad_fn|device)=[^\s,)]+"
 _TOKEN = re.compile(rf"(?i)(?P<number>(?<![\w.]){_NUMBER}(?![\w.]))|[\[\](),;\s]|(?P<text>\w+|.)")
-_RESULT = re.compile(r"(?i)\b(?:out(?:put)?|result|answer|final)\b")
-_ASIDE = re.compile(r"(?i)debug|score|weight|prob|softmax|mask|shape|time|^\W*[qkv]\W*$")
+_RESULT = re.compile(r"(?i)\b(?:out(?:put)?|result|answer|final|context)\b")
+_ASIDE = re.compile(
+    r"(?i)debug|score|weight(?!ed)|prob|softmax|mask|shape|time|\bq ?[@*.]? ?k|^\W*[qkv]\W*$"
+)
+_SHAPE = r"torch\.Size\(\[[\d, ]*\]\)|(?<=[Ss]hape)[^\d\n(]{0,40}\([\d, ]*\)"
 
 
 class _Item(NamedTuple):
@@ -25,7 +28,7 @@ class _Item(NamedTuple):
 
 def find_result(text: str, shape: tuple[int, ...]) -> np.ndarray | None:
     """The last rows of that shape, unless others are labelled as the output."""
-    items = list(_items(re.sub(_WRAPPING, "", text)))
+    items = list(_items(re.sub(f"{_WRAPPING}|{_SHAPE}", "", text)))
     found = [
         ((bool(_RESULT.search(label)) - bool(_ASIDE.search(label)), end), rows)
         for end, label, rows in [*_series(items, shape[0]), *_runs(items, shape[0])]

@@ -31,6 +31,7 @@ _BLANK = re.compile(r"[\s,;]*(?:```\w*[\s,;]*)?")
 _WORD = re.compile(r"[^\s,;\[\]]+")
 _SHEET_ERROR = r"#(?:DIV/0!|N/A|VALUE!|REF!|NUM!|NULL!|NAME\?)"  # a lost number, not a comment
 _LINE = re.compile(rf"((?:[^\r\n#]+|{_SHEET_ERROR})*+)[^\r\n]*(?:\r\n?|\n|\Z)")
+_STATED_DIM = re.compile(r"(?i)\b(?:d_?k|head_?(?:dim|size)) *[=:] *([0-9]{1,9})\b")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", '"': " "}
 
 
@@ -73,6 +74,7 @@ class RowReader:
         self.subject = "the row"  # how errors name the next row
         self.width: int | None = None  # its expected length, which settles what commas mean
         self.title: tuple[int, str] | None = None  # the last line skipped as a title
+        self.stated_dim: tuple[int, int] | None = None  # a title's line, and its `d_k =`
         self.line = 0  # the last one with anything on it
         self.shape: tuple[int, ...] = ()  # of the last outermost brackets, less the last axis
         self._text = text
@@ -97,6 +99,8 @@ class RowReader:
                 line = lone[1] + ":"
             if not started and self._is_title(line):
                 self._refuse_settings(line)
+                if stated := _STATED_DIM.search(line):
+                    self.stated_dim = number, int(stated[1])
                 self.title = number, shortened(line.strip(), 100)
                 continue
             started = True
@@ -160,9 +164,11 @@ class RowReader:
         if not cells:
             return
         numbers = to_numbers(cells, finite=self._is_input)
+        is_mixed = 0 < text.strip(" \t,;").count(";") < len(cells) - 1
         if not self._opened:
-            semicolons = text.strip(" \t,;").count(";")
-            yield Row(self.line, cells, numbers, 0, 0 < semicolons < len(cells) - 1)
+            yield Row(self.line, cells, numbers, 0, is_mixed)
+        elif is_mixed and len(self._opened) > 1:
+            raise CellError("mixes ';' with other separators; expected brackets around each row")
         elif self._children[-1]:
             raise CellError(f"has {quoted(cells[0])} between rows; expected '[' or ']'")
         else:

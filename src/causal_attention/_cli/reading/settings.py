@@ -7,8 +7,9 @@ from ...learn.words import quoted
 
 # Parts of the names under which people change the formula.
 _STEMS = (
-    "scal(?:e|ing)|temperature|mask|window|causal|bidirectional|bias|dropout|soft_?cap|alibi|"
-    "slopes|sinks?|padding|offset|rope|rotary|heads|decimals|seq_?lens|lengths"
+    "scal(?:ed?|ing)|temperature|mask(?:ed|ing)?|window|causal|bidirectional|bias|dropout|alibi|"
+    "soft_?cap|slopes|sinks?|padding|offset|rope|rotary|heads|n(?:um)?_?heads?|decimals|seq_?lens|"
+    "lengths"
 )
 _SETTING = re.compile(rf"(?i)(?<![a-z])(?:(?:{_STEMS})(?![a-z])|w_?o(?:ut)?$|b_?[qkvo]$)")
 _NAME = r"(?<![\w-])[a-z_-][\w-]*+(?: (?:size|value|factor|rate))?"
@@ -22,7 +23,9 @@ _OPTIONS |= {"mask.?value": "--mask-value"}
 def objection(name: str, value: object = None) -> str | None:
     """Why a member or an array of this name cannot be passed over, if it cannot."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    if not _SETTING.search(words) or (words.endswith("causal") and value is True):
+    is_mask = words == "m" and not isinstance(value, int | float)  # a number counts the keys
+    is_default = value is True and words.endswith(("causal", "masked", "masking", "scaled"))
+    if is_default or not (is_mask or _SETTING.search(words)):
         return None
     option = next((flag for stem, flag in _OPTIONS.items() if re.search(stem, words)), None)
     remedy = f"give {option} on the command line" if option else "see --help for what can be set"
@@ -32,8 +35,8 @@ def objection(name: str, value: object = None) -> str | None:
 def objections_in(line: str) -> Iterator[str]:
     """For a line such as `scale = 1`, `Window size: 2` or `--scale 1`."""
     for found in re.finditer(_ASSIGNMENT, line[:_MOST_CHARACTERS]):
-        is_on = re.match(
-            r"(?i)[\s=:,;'\"]*(?:true|yes|on|1)\b", line[found.end() : found.end() + 20]
-        )
-        if message := objection(found[1], bool(is_on)):
+        value = line[found.end() : found.end() + 20]
+        is_on = bool(re.match(r"(?i)[\s=:,;'\"]*(?:true|yes|on|1)\b", value))
+        is_matrix = re.match(r"[\s=:'\"]*[\w.(]*\[", value)
+        if message := objection(found[1], None if is_matrix else is_on):
             yield message

@@ -78,7 +78,17 @@ class _Parser:
                 raise self.reader.error(
                     f"the input ends without {name}; expected a label '{name}:'"
                 )
+        self._check_stated_dim(self.matrices[self.names[-2]])
         return {name: _to_array(self.matrices[name]) for name in self.names}
+
+    def _check_stated_dim(self, keys: _Matrix) -> None:
+        line, dim = self.reader.stated_dim or (0, keys.shape[-1])
+        if dim != keys.shape[-1]:
+            raise self.reader.error(
+                f"the keys are said to have {dim:,} columns, but {keys.name} has "
+                f"{keys.shape[-1]:,}; remove that, and give --scale if another is meant",
+                line,
+            )
 
     def _read_header(self, row: Row) -> None:
         found = f"the header is {quoted(' '.join(row.cells))}"

@@ -19,6 +19,8 @@ from .source import CodeCell, Definition, cells, import_folders, package_of
 # Runs a call within the time limit, or within that for imports.
 Runner = Callable[[Callable[[], Any], bool], tuple[Any, Outcome]]
 
+_IN_PLACE = re.compile(r"append|extend|insert|update|add|setdefault|fill|[a-z]\w*[a-z]_")
+
 
 class LoadError(Exception):
     def __init__(self, outcome: Outcome, statement: ast.stmt | None = None) -> None:
@@ -109,23 +111,49 @@ def _bound(node: ast.AST) -> set[str]:
     return set().union(*map(_bound, ast.iter_child_nodes(node)))
 
 
-def _changed(node: ast.stmt) -> set[str]:
-    """As by `Head.forward = ...`."""
-    targets = node.targets if isinstance(node, ast.Assign) else []
-    return set().union(*(_used(x) for x in targets))
+def _changed(node: ast.AST) -> set[str]:
+    """As by `Head.forward = ...` or `MASK.append(...)`."""
+    match node:
+        case ast.FunctionDef() | ast.ClassDef() | ast.If(ast.Compare(ast.Name("__name__"))):
+            return set()
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            return _owner(node)
+        case ast.Call(ast.Name("setattr") | ast.Attribute(attr="fill_diagonal"), [changed, *_]):
+            return _owner(changed)
+        case ast.Expr(ast.Call(ast.Attribute(changed, method))) if _IN_PLACE.fullmatch(method):
+            # `torch.nn.utils.clip_grad_norm_(...)` does not change `torch`.
+            return set() if isinstance(changed, ast.Attribute) else _owner(changed)
+    return set().union(*map(_changed, ast.iter_child_nodes(node)))
+
+
+def _owner(node: ast.AST) -> set[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
 
 
 def _used(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.Name):
-        return {node.id} if isinstance(node.ctx, ast.Load) else set()
+    """The names that it needs from outside."""
     annotation = getattr(node, "annotation", getattr(node, "returns", None))
-    parts = (x for x in ast.iter_child_nodes(node) if x is not annotation)
+    parts = [x for x in ast.iter_child_nodes(node) if x is not annotation]
     used: set[str] = set().union(*map(_used, parts))
-    if isinstance(node, ast.AugAssign):
-        used |= _bound(node.target)
-    if isinstance(node, ast.FunctionDef):
-        own = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
-        used = used.difference(own, *map(_bound, node.body)) | _used(node.args)
+    match node:
+        case ast.Name(name, ast.Load()):
+            return {name}
+        case ast.AugAssign(target):
+            return used | _bound(target)
+        case ast.FunctionDef(args=arguments) | ast.Lambda(arguments):
+            own = {x.arg for x in ast.walk(arguments) if isinstance(x, ast.arg)}
+            return used.difference(own, *map(_bound, parts)) | _used(arguments)
+        case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+            loops = node.generators
+            return used.difference(*(_bound(x.target) for x in loops)) | _used(loops[0].iter)
+        case ast.For(target, values):
+            return used - _bound(target) | _used(values)
+        case ast.With(items):
+            return used.difference(*map(_bound, items)).union(*map(_used, items))
+        case ast.ExceptHandler(name=str(name)):
+            return used - {name}
     return used
 
 

@@ -17,6 +17,7 @@ from ..paths import NOTEBOOK, suffix
 _SLOW_LIBRARIES = ("numpy", "scipy", "torch", "jax")
 _MOST_BYTES = 2**20  # a larger file is run all the same, only without a head start
 _MAGIC = re.compile(r"^([ \t]*)(?:[%!](?![= ])|! *pip|pip install|\?).*", re.MULTILINE)
+_NOT_PYTHON = re.compile(r"\s*%%(?!(?:time|capture|prun)\b)")  # a cell such as `%%writefile`
 _ATTENDS = re.compile(r"(?i)softmax|^exp2?$|^e$|attention")
 _NAMED_SO = re.compile(r"(?i)att(en|n)|head$|mha|sdpa")
 _READERS = {"input", "stdin", "fileinput"}
@@ -42,7 +43,8 @@ def cells(path: str) -> list[CodeCell]:
         return [CodeCell(path, data)]
     try:
         code = [x for x in json.loads(data)["cells"] if x["cell_type"] == "code"]
-        texts = [_MAGIC.sub(r"\1pass", "".join(cell["source"])) for cell in code]
+        texts = ["".join(cell["source"]) for cell in code]
+        texts = ["" if _NOT_PYTHON.match(x) else _MAGIC.sub(r"\1pass", x) for x in texts]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise CommandError("is not a notebook; expected the JSON that Jupyter saves") from None
     return [CodeCell(f"{path}, cell {number}", text) for number, text in enumerate(texts, 1)]

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..._arrays import Array
 from .opaque import jvp_rule
+from .sharding import varying_alike
 
 Arrays = Sequence[Array]
 Linear = Callable[[Arrays, Arrays], Arrays]  # of (fixed arrays, those that it is linear in)
@@ -47,7 +48,7 @@ def _mapped(
     results: int,
 ) -> Any:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-    arrays, axes = list(arrays), list(axes)
+    arrays, axes = varying_alike(list(arrays)), list(axes)
     for index in (*range(results), *range(count, len(arrays))):
         x, axis, axes[index] = arrays[index], axes[index], 0
         arrays[index] = (

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ..._arrays import Array
+from .sharding import varying_alike
 
 _primitive = Primitive("causal_attention_call")
 _primitive.multiple_results = True
@@ -46,7 +47,8 @@ def _run(*arrays: Array, function: Callable[..., Any], types: Any) -> Any:
 
 
 def _mapped(arrays: Sequence[Array], axes: Sequence[Any], **parameters: Any) -> Any:
-    found = opaque(jax.vmap(functools.partial(_run, **parameters), tuple(axes)), *arrays)
+    mapped = jax.vmap(functools.partial(_run, **parameters), tuple(axes))
+    found = opaque(mapped, *varying_alike(list(arrays)))
     return found, [0] * len(found)
 
 

@@ -128,6 +128,7 @@ _DIM = Value("dim", lambda given: given.dim)
 _FEATURES = Value("the width", lambda given: given.features)
 _ROOT = Value("sqrt(dim)", lambda given: math.sqrt(given.dim))
 _INVERSE_ROOT = Value("1/sqrt(dim)", lambda given: 1 / math.sqrt(given.dim))
+_SCALES = (_INVERSE_ROOT, _ROOT, _constant(1.0), _constant(True))
 
 _Q, _K, _V, _O = (
     "(?:qs?|query|queries)",
@@ -163,8 +164,8 @@ ROLES = [
     Role("padding", r"\w*pad\w*|\w*cache|\w*past\w*", (_constant(None),), _never),
     Role("mask", r"\w*mask\w*", _MASKS),
     Role("mask", r"valid_lens?", (NO_MASK, _LENGTHS)),
-    Role("scale", r"(\w+_)?scal(e|ing)(_factor)?|temp(erature)?|sqrt_\w+",
-         (_INVERSE_ROOT, _ROOT, _constant(1.0), _constant(True)), _is_number),
+    Role("scale", r"(\w+_)?scal(e|ing)(_factor)?|sqrt_\w+", _SCALES, _is_number),
+    Role("scale", r"temp(erature)?", _SCALES, _never),  # an optional one is besides the scale
     Role("dropout", r"(\w+_)?p?_?drop(out)?(_\w+)?|p",
          (_constant(0.0), _constant(None), Value("none", lambda given: lambda x: x)), _is_number,
          built=0.0),

@@ -1,10 +1,12 @@
 """Finds the form in which a solution wants to be called."""
 
 import itertools
+import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from .geometries import geometries_of, squared
 from .signature import NoFormError
 
 _MOST_FINALISTS = 12
+_TRIANGLE = re.compile(r"tri[lu]?_?|tri[lu]_indices|bias|mask|(causal|future|look_?ahead)_mask")
 
 
 class Attempt(NamedTuple):
@@ -185,7 +188,8 @@ class Search:
     def _with_own_mask(self, attempt: Attempt) -> Attempt | None:
         """Our mask would cover up a fault in one that the solution makes when it is given none."""
         bare = attempt._replace(form=attempt.form.without_mask())
-        return bare if attempt.form.has_mask and _heeds_order(bare) else None
+        has_own = attempt.form.has_mask and (_heeds_order(bare) or _tries_to_mask(bare))
+        return bare if has_own else None
 
     def _choose(self, running: list[Attempt]) -> tuple[Attempt, list[Trial]]:
         """A wrong form adds faults of its own, so the one with the fewest is taken."""
@@ -251,6 +255,31 @@ def _heeds_order(attempt: Attempt) -> bool:
     if one is None or other is None or one.shape != other.shape:
         return False
     return not np.allclose(one, other, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def _tries_to_mask(attempt: Attempt) -> bool:
+    """Whether, with its optional mask left out, it holds or makes one, or gives NaN."""
+    target = attempt.form.target
+    if any(x.is_required and x.role and x.role.name == "mask" for x in target.parameters):
+        return False
+    names = {name for _, name in target.anatomy.masks}
+
+    def note(frame: FrameType, event: str, called: Any) -> None:
+        names.add(called.__name__ if event == "c_call" else frame.f_code.co_name)
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        before = sys.getprofile()
+        sys.setprofile(note)
+        try:
+            return target.call(*arguments, **named)
+        finally:
+            sys.setprofile(before if callable(before) else None)
+
+    output = (
+        attempt.form._replace(target=target._replace(call=call)).run(attempt.exercise)[0].output
+    )
+    is_nan = output is not None and bool(np.isnan(output).any())
+    return is_nan or any(map(_TRIANGLE.fullmatch, names))
 
 
 def _plainness(attempt: Attempt) -> int:
