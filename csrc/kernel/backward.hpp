@@ -186,7 +186,7 @@ class alignas(kCacheLine) Backward final : public GradientLoop {
     weights_.move_to(panel, keys);
     product_.score(weights_, index, prefetch_);
     weights_.adjust(&saved_);
-    weights_.normalise(stats_[index].row_max, stats_[index].inverse_sum);
+    weights_.template normalise<P::kExpTerms>(stats_[index].row_max, stats_[index].inverse_sum);
     if (call_.weights_only) {
       pack_transposed<kPanel<T>>(PanelRows<T>(panel, gradients_.out).keys(keys),
                                  grad_scores_.at(keys.begin));

@@ -18,6 +18,7 @@
 //
 //   Sum                                    the type of the sums
 //   kSpeed                                 its multiply-adds in the time of one in floats
+//   kExpTerms                              as `rough_exp_in_place` takes it
 //   static serves(call, place)
 //   P(call, panels)
 //   take_queries(index, panel, queries)    one panel's, as [column][lane]
@@ -91,7 +92,8 @@ class alignas(kCacheLine) Prefill final : public KeyLoop, public InArena {
   void attend_tile(TileKeys keys) {
     PartialSums<T>& sums = block_.segment;
     score_panels(keys, [&](int panel, TileKeys) {
-      scores_.update_softmax(sums.row_max(panel), sums.row_sum(panel), rescale_);
+      scores_.template update_softmax<P::kExpTerms>(sums.row_max(panel), sums.row_sum(panel),
+                                                    rescale_);
       if (call_.dropout) scores_.apply_dropout();
       product_.add_values(scores_, sums.values(panel), rescale_, prefetch_);
     });

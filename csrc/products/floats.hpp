@@ -9,7 +9,7 @@ template <class T>
 class FloatProduct {
  public:
   using Sum = T;
-  static constexpr int kSpeed = 1;
+  static constexpr int kSpeed = 1, kExpTerms = 0;
 
   static bool serves(const Call&, const BlockPlace&) { return true; }
 

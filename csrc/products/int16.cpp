@@ -19,7 +19,7 @@ struct PairDot {
 };
 
 struct Int16Format {
-  static constexpr int kSteps = 2;
+  static constexpr int kSteps = 2, kExpTerms = 4;
   static constexpr bool kIsFloat = false, kRotates = false;
   static constexpr float kLongest = 46000;  // its square is below 2^31
 
@@ -35,7 +35,7 @@ struct Int16Format {
     return call.q.type == Type::bfloat16 ? 1e-3f : 4e-4f;
   }
 
-  static INLINE Words<float> pack(const Words<float> (&bits)[kSteps]) {
+  static INLINE Words<float> pack(const Words<float>* bits) {
 #if defined(ISA_AVX2)
     return (Words<float>)_mm256_blend_epi16((__m256i)bits[0], (__m256i)(bits[1] << 16), 0xaa);
 #else

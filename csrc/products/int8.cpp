@@ -48,7 +48,7 @@ struct ByteDot {
 };
 
 struct Int8Format {
-  static constexpr int kSteps = 4;
+  static constexpr int kSteps = 4, kExpTerms = 2;
   static constexpr bool kIsFloat = false, kRotates = true;
   static constexpr float kLongest = 0;
 
@@ -67,7 +67,7 @@ struct Int8Format {
   // Scores with a standard deviation of 1 err by 0.01.
   static float most_score_error(const Call&) { return 0.2f; }
 
-  static INLINE Words<float> pack(const Words<float> (&bits)[kSteps]) {
+  static INLINE Words<float> pack(const Words<float>* bits) {
     const auto join = [](Words<float> low, Words<float> high, int width) INLINE_LAMBDA {
       const unsigned mask = (1u << width) - 1;
       return (low & mask) | high << width;

@@ -35,13 +35,15 @@ Processor ask() {
   found.avx_vnni = Leaf(7, 1).a >> 4 & 1;
   found.avx512_vnni = extended.c >> 11 & 1;
   const unsigned version = Leaf(1, 0).a, family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-  found.one_integer_multiplier = Leaf(0, 0).b == signature_AMD_ebx && family < 0x19;
+  const bool is_amd = Leaf(0, 0).b == signature_AMD_ebx;
+  found.one_integer_multiplier = is_amd && family < 0x19;
+  found.fast_bf16 = is_amd && Leaf(7, 1).a >> 5 & 1;  // Intel's is reported to be slower
   return found;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 Processor ask() {
   return {.arm_dot = bool(getauxval(AT_HWCAP) >> 20 & 1),
-          .arm_bf16 = bool(getauxval(AT_HWCAP2) >> 14 & 1)};
+          .fast_bf16 = bool(getauxval(AT_HWCAP2) >> 14 & 1)};
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
 // Apple's all have it. Their BF16 is left out: it is reported to be slower than their floats.

@@ -11,7 +11,8 @@ struct Processor {
   bool avx512 = false;  // F, DQ, BW and VL
   bool avx_vnni = false, avx512_vnni = false;
   bool one_integer_multiplier = false;  // beside two for floats, as in AMD's before Zen 3
-  bool arm_dot = false, arm_bf16 = false;
+  bool arm_dot = false;
+  bool fast_bf16 = false;  // multiplies pairs of bfloat16 as fast as single floats
 };
 
 const Processor& processor();

@@ -12,6 +12,12 @@ constexpr int kBatch = 4;  // three live vectors each, within 16 registers
 template <class T>
 using Batch = Vec<T>[kBatch];
 
+// In pairs, so that a running sum waits for one addition and not for four.
+template <class V>
+INLINE V sum_of(const V (&x)[kBatch]) {
+  return settled((x[0] + x[1]) + (x[2] + x[3]));
+}
+
 // Coefficients of (2^f - 1) / f, lowest first.
 template <class T, int Terms>
 constexpr std::array<T, Terms> taylor_series() {
@@ -76,6 +82,33 @@ INLINE void exp_in_place(Vec<T> (&x)[Count], Vec<T> shift) {
   const SplitExponential<T, Count> e(x, std::numbers::log2e_v<T>, Exponential<T>::kSeries);
   UNROLL for (int i = 0; i < Count; ++i) x[i] = fma(e.series[i], e.fraction[i], splat(T(1)));
   UNROLL for (int i = 0; i < Count; ++i) x[i] *= e.power[i];
+}
+
+// Likewise, for weights that are about to be rounded. With 2, 3 or 4 terms it errs by up to 2e-3,
+// 9e-5 or 3e-6. With 0, and where the instructions lack, it is exact.
+template <int Terms, class T, int Count>
+INLINE void rough_exp_in_place(Vec<T> (&x)[Count], Vec<T> shift) {
+#if defined(ISA_AVX512)
+  if constexpr (Terms > 0) {
+    // Minimax fits of (2^f - 1) / f on [0, 1].
+    constexpr float kSeries[][4] = {{0.6659648f, 0.3299255f},
+                                    {0.69511664f, 0.22764568f, 0.077066414f},
+                                    {0.69304484f, 0.24128018f, 0.052242532f, 0.0134266475f}};
+    Vec<T> f[Count], series[Count];
+    UNROLL for (int i = 0; i < Count; ++i) x[i] = (x[i] - shift) * std::numbers::log2e_v<T>;
+    UNROLL for (int i = 0; i < Count; ++i) {
+      f[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+      series[i] = splat(kSeries[Terms - 2][Terms - 1]);
+    }
+    UNROLL for (int term = Terms - 2; term >= -1; --term) {
+      const Vec<T> coefficient = splat(term < 0 ? 1 : kSeries[Terms - 2][term]);
+      UNROLL for (int i = 0; i < Count; ++i) series[i] = fma(series[i], f[i], coefficient);
+    }
+    UNROLL for (int i = 0; i < Count; ++i) x[i] = _mm512_maskz_scalef_ps(0xffff, series[i], x[i]);
+    return;
+  }
+#endif
+  exp_in_place<T>(x, shift);
 }
 
 template <class T>

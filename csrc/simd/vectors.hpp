@@ -133,6 +133,15 @@ INLINE Value opaque(Value value) {
   return value;
 }
 
+// Keeps the compiler from regrouping the sums that made a vector with those that use it.
+template <class V>
+INLINE V settled(V x) {
+#if defined(ISA_AVX2) || defined(ISA_AVX512)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // These two give NaN when `b` is NaN.
 template <class V>
 INLINE V max(V a, V b) {

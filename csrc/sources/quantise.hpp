@@ -8,29 +8,46 @@
 
 namespace attention::ISA {
 
+// The levels of a Hadamard transform from `span` up to `span * Radix`, in registers.
+template <int Stride, int Radix, class T>
+INLINE void butterflies(T* first, int size, int span) {
+  const int taken = (Radix - 1) * span;
+  for (int i = 0; i < size; i = (i + taken + 1) & ~taken) {
+    Vec<T> x[Radix];
+    UNROLL for (int r = 0; r < Radix; ++r) x[r] = load(first + (i + r * span) * Stride);
+    UNROLL for (int half = 1; half < Radix; half *= 2) {
+      UNROLL for (int r = 0; r < Radix; ++r) {
+        if (r & half) continue;
+        const Vec<T> a = x[r], b = x[r | half];
+        x[r] = a + b, x[r | half] = a - b;
+      }
+    }
+    UNROLL for (int r = 0; r < Radix; ++r) store(first + (i + r * span) * Stride, x[r]);
+  }
+}
+
 // An orthogonal map of one vector of rows, held as [column][Stride]. It spreads a few large
 // channels over all, so that one scale suits a whole row: signs, then a Hadamard transform, on the
 // first 2^n columns and, if the dim is no power of two, again on the last 2^n.
 template <int Stride, class T>
 NOINLINE void rotate(T* cells, int dim, bool back = false) {
+  constexpr int kLevels = kRegisters == 32 ? 4 : 3;
   const int size = static_cast<int>(std::bit_floor<unsigned>(dim));
-  const T norm = 1 / std::sqrt(static_cast<T>(size));
+  const T norm = 1 / std::sqrt(static_cast<T>(size)), factors[] = {norm, -norm};
   const auto weigh = [&](T* first) {
     for (unsigned i = 0; i < static_cast<unsigned>(size); ++i) {
       // The Rudin-Shapiro signs, whose own transform is flat.
-      store(first + i * Stride,
-            load(first + i * Stride) * (std::popcount(i & i >> 1) % 2 ? -norm : norm));
+      store(first + i * Stride, load(first + i * Stride) * factors[std::popcount(i & i >> 1) % 2]);
     }
   };
   for (int stage = 0; stage < (size < dim ? 2 : 1); ++stage) {
     T* const first = cells + (stage != back ? dim - size : 0) * Stride;
     if (!back) weigh(first);
-    for (int span = 1; span < size; span *= 2) {
-      for (int i = 0; i < size; i = (i + span + 1) & ~span) {
-        const Vec<T> a = load(first + i * Stride), b = load(first + (i + span) * Stride);
-        store(first + i * Stride, a + b);
-        store(first + (i + span) * Stride, a - b);
-      }
+    for (int span = 1; span < size; span <<= kLevels) {
+      with_constant<kLevels>(std::min(std::countr_zero<unsigned>(size / span), kLevels),
+                             [&](auto levels) INLINE_LAMBDA {
+                               butterflies<Stride, 1 << levels.value>(first, size, span);
+                             });
     }
     if (back) weigh(first);
   }

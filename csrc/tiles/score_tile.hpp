@@ -147,6 +147,7 @@ class ScoreTile : public Tile<T> {
   // Turns scores into exp(score - row_max) and brings the running maximum and sum up to date.
   // `rescale` gets the factor by which earlier sums have shrunk. Decode has a twin of this in
   // score_rows.hpp, which must sum in the same order.
+  template <int ExpTerms>
   NOINLINE void update_softmax(T* row_max, T* row_sum, T* rescale) {
     const TileKeys keys = pad_to_batches(-kInfinity<T>);
     Vec<T> maxima[kTileVectors];
@@ -161,20 +162,21 @@ class ScoreTile : public Tile<T> {
       store(rescale + lane, factor);
       Vec<T> sum = {};
       for_each_batch(keys, lane, [&](int, Batch<T>& x) INLINE_LAMBDA {
-        exp_in_place<T>(x, new_max);
-        sum += (x[0] + x[1]) + (x[2] + x[3]);
+        rough_exp_in_place<ExpTerms, T>(x, new_max);
+        sum += sum_of(x);
       });
       store(row_sum + lane, fma(load(row_sum + lane), load(rescale + lane), sum));
     }
   }
 
   // Turns scores into final weights, given each row's maximum and one over its sum.
+  template <int ExpTerms = 0>
   NOINLINE void normalise(const T* row_max, const T* inverse_sum) {
     const TileKeys keys = pad_to_batches(-kInfinity<T>);
     for (int lane = 0; lane < panel_->lanes(); lane += kLanes<T>) {
       const Vec<T> shift = load(row_max + lane), factor = load(inverse_sum + lane);
       for_each_batch(keys, lane, [&](int, Batch<T>& x) INLINE_LAMBDA {
-        exp_in_place<T>(x, shift);
+        rough_exp_in_place<ExpTerms, T>(x, shift);
         UNROLL for (int i = 0; i < kBatch; ++i) x[i] *= factor;
       });
     }

@@ -4,6 +4,7 @@ import platform
 import re
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -40,9 +41,13 @@ def error_of(found, exact):
     return np.linalg.norm(found - exact) / max(np.linalg.norm(exact), 1e-300)
 
 
-def is_amd_before_zen_3():
+def described_cpu():
     info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else platform.processor()
+    return info.read_text() if info.exists() else platform.processor()
+
+
+def is_amd_before_zen_3():
+    text = described_cpu()
     return "AuthenticAMD" in text and int(re.search(r"(?i)family\W+(\d+)", text)[1]) < 25
 
 
@@ -62,6 +67,27 @@ def test_a_narrow_product_runs_only_where_it_gains(build):
     if build != "avx2":  # NumPy does not know of AVX-VNNI
         has_bytes = has_vnni or (build == "neon" and __cpu_features__["ASIMDDP"])
         assert product("medium") == ("int8" if has_bytes else high)
+    if build == "avx512" and "avx512_bf16" in described_cpu():
+        expected = "bfloat16" if "AuthenticAMD" in described_cpu() else high
+        assert product("auto", dtype=ml_dtypes.bfloat16) == expected
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "error"),
+    [
+        ("high", np.float32, 5e-6),
+        ("high", ml_dtypes.bfloat16, 1e-4),
+        ("medium", np.float32, 2.1e-3),
+    ],
+)
+def test_each_weight_is_as_exact_as_its_rounding_needs(precision, dtype, error):
+    """Every key but the first has one score, so lse shows the error of one exponential."""
+    q, k, v = random_inputs(0, QUERIES, 129, 64, dtype=dtype)
+    scores = np.linspace(-4, 0, QUERIES, dtype=np.float32)
+    bias = scores[:, None] * (np.arange(129) > 0)
+    options = {"mask": bidirectional(), "bias": bias, "return_lse": True}
+    _, lse = narrow(np.zeros_like(q), k, v, precision=precision, **options)
+    assert np.abs(lse - np.log1p(128 * np.exp(scores.astype(float)))).max() < error
 
 
 @settings(max_examples=examples(40))

@@ -32,7 +32,7 @@ CASES = {
     "integers": Case(np.float32, "auto", (1, 2, 5, 7, 10), 1e-4, "int8"),
 }
 TAKE_WHOLE_TILES = ("int16", "int8", "bfloat16")
-NEEDS_ARMS_EXTENSION = ("bfloat16", "integers")
+MAY_LACK_ON_ARM = ("bfloat16", "integers")
 
 
 @pytest.mark.parametrize("keys", [1, 77, 128])
@@ -47,7 +47,7 @@ def test_one_tile(name, keys, dim, build):
         with narrow_products():
             found = attend(q, k, v, mask=bidirectional(), precision=precision).astype(float)
         if keys == 128 or name not in TAKE_WHOLE_TILES:
-            may_lack = NEEDS_ARMS_EXTENSION if build == "neon" else ["bfloat16"]
+            may_lack = MAY_LACK_ON_ARM if build == "neon" else ["bfloat16"]
             if name in may_lack and kernel.products_run() != [name]:
                 pytest.skip("this CPU lacks the instruction")
             assert kernel.products_run() == [name]

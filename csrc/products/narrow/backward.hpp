@@ -54,7 +54,7 @@ class NarrowGradientProduct : public NarrowProduct<F, FloatGradientProduct<float
           spare[i] = fma(load(weights.at(key + i, lane)), size - least, spare[i]);
         }
       }
-      return (spare[0] + spare[1]) + (spare[2] + spare[3]) >= 0;
+      return sum_of(spare) >= 0;
     });
     if (served == all_lanes(weights)) return;
     std::copy_n(target.cells, kKeyTile * kPanel<float>, spare_.get());

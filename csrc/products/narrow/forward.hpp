@@ -8,6 +8,7 @@
 // Besides what rounded.hpp and multiply.hpp ask for, F provides:
 //
 //   static serves(call)
+//   kExpTerms                 so many that exp errs less than the weights' rounding
 //   kRotates                  whether q and K are rotated first, as in sources/quantise.hpp
 //   most_score_error(call)    as a root mean square
 #pragma once
@@ -21,7 +22,7 @@ template <class F, class Exact = FloatProduct<float>>
 class NarrowProduct {
  public:
   using Sum = float;
-  static constexpr int kSpeed = F::kSteps;
+  static constexpr int kSpeed = F::kSteps, kExpTerms = F::kExpTerms;
 
   // Fewer rows would not repay rounding K and V. The choice is a sequence's own, whatever the batch
   // and the threads.

@@ -57,13 +57,14 @@ class Rounded {
       put(lane, read, splat(1.0f));
     } else {
       constexpr bool kIsSigned = F::most(Which) == F::most(Side::left);
-      Vec<float> peak = {}, total = {}, squares[2] = {};
+      Vec<float> peak = {}, total = {};
+      Batch<float> squares = {};
       for (int step = 0; step < steps_; step += kBatch) {
         Batch<float> x;
         UNROLL for (int i = 0; i < kBatch; ++i) x[i] = read(step + i);
-        if (Which == Side::weights || !F::kLongest) total += (x[0] + x[1]) + (x[2] + x[3]);
+        if (Which == Side::weights || !F::kLongest) total += sum_of(x);
         UNROLL for (int i = 0; i < kBatch; ++i) {
-          if (F::kLongest) squares[i % 2] = fma(x[i], x[i], squares[i % 2]);
+          if (F::kLongest) squares[i] = fma(x[i], x[i], squares[i]);
           if (kIsSigned) x[i] = magnitude<float>(x[i]);
         }
         peak = max(peak, max(max(x[0], x[1]), max(x[2], x[3])));
@@ -71,10 +72,10 @@ class Rounded {
       Vec<float> unit = max(splat(1e-37f), peak * (1 / F::most(Which)));
       if constexpr (F::kLongest > 0) {
         const Vec<float> at_most = peak * std::sqrt(float(steps_));  // where the squares underflow
-        const Vec<float> length = peak < 1e-15f ? at_most : square_root(squares[0] + squares[1]);
+        const Vec<float> length = peak < 1e-15f ? at_most : square_root(sum_of(squares));
         unit = max(unit, length * (1 / F::kLongest));
       }
-      const Vec<float> nan_if_any = total + squares[0] + squares[1];
+      const Vec<float> nan_if_any = total + sum_of(squares);
       unit = ((peak < 1e17f) & (nan_if_any == nan_if_any)) ? unit : splat(kInfinity<float>);
       put(lane, read, unit, total);
     }
@@ -86,14 +87,15 @@ class Rounded {
     const Vec<float> factor = 1 / unit, rounder = splat(0x1.8p23f);  // leaves an integer's bits
     Words<float> sum = {};
     Packed* target = at(lane);
-    for (int step = 0, end = steps_; step < end; step += F::kSteps, target += kStrip) {
-      Words<float> bits[F::kSteps];
-      UNROLL for (int i = 0; i < F::kSteps; ++i) {
+    for (int step = 0, end = steps_; step < end; step += kBatch) {
+      Words<float> bits[kBatch];
+      UNROLL for (int i = 0; i < kBatch; ++i) {
         const Vec<float> x = read(step + i);
         bits[i] = (Words<float>)(F::kIsFloat ? x * factor : fma(x, factor, rounder + kOffset));
-        sum += bits[i];
       }
-      store(target, (Vec<Packed>)F::pack(bits));
+      sum += sum_of(bits);
+      UNROLL for (int i = 0; i < kBatch; i += F::kSteps, target += kStrip)
+          store(target, (Vec<Packed>)F::pack(bits + i));
     }
     sum -= (Words<float>)rounder * steps_;
     const Vec<float> stored = __builtin_convertvector((Vec<Packed>)sum, Vec<float>);
@@ -212,9 +214,13 @@ class BalancedRows : public Rounded<F, Which> {
     Vec<Packed> is_tiny = {};
     for (int column = 0; column < columns_; column += kWidth) {
       Vec<Packed> logs = {}, count = {};
-      for (int row = 0; row < rows_; ++row) {
-        const auto log = (Vec<Packed>)magnitude<float>(rows(row, column)) >> kShift;
-        logs += log, count -= log > 0;
+      for (int row = 0; row < rows_; row += kBatch) {
+        Vec<Packed> log[kBatch], is_set[kBatch];
+        UNROLL for (int i = 0; i < kBatch; ++i) {
+          log[i] = (Vec<Packed>)magnitude<float>(rows(row + i, column)) >> kShift;
+          is_set[i] = log[i] > 0;
+        }
+        logs += sum_of(log), count -= sum_of(is_set);
       }
       const Vec<float> mean = __builtin_convertvector(logs, Vec<float>) /
                               __builtin_convertvector(count > 0 ? count : 1, Vec<float>);
@@ -232,23 +238,34 @@ class BalancedRows : public Rounded<F, Which> {
     // Gaussian rows have about 5. The error of a far larger one would swamp a channel in which it
     // happens to be small. Gradients, on the right, are judged as a whole and not by channel.
     constexpr float kMostSize = Which == Side::left ? 128 : 1e12f;
-    const float* const inverse = inverse_typical_;
-    bool is_fit = true;
-    for (int row = 0; row < rows_; ++row) {
-      const auto size_at = [&](int column) INLINE_LAMBDA {
-        return magnitude<float>(rows(row, column)) * load(inverse + column);
+    Vec<Packed> is_fit = splat(-1);
+    for (int first = 0; first < rows_; first += kWidth) {
+      // Folds a vector's worth of rows, each into one lane.
+      const auto fold = [&](auto take, auto join) INLINE_LAMBDA {
+        Vec<float> square[kWidth] = {};
+        for (int column = 0; column < columns_; column += kWidth) {
+          const Vec<float> inverse = load(inverse_typical_ + column);
+          UNROLL for (int i = 0; i < kWidth; ++i) square[i] =
+              take(square[i], magnitude<float>(rows(first + i, column)) * inverse, first + i);
+        }
+        transpose<float>(square);
+        UNROLL for (int i = kWidth - 1; i > 0; --i) square[i / 2] = join(square[i / 2], square[i]);
+        return square[0];
       };
-      Vec<float> peak = {};
-      for (int column = 0; column < columns_; column += kWidth) peak = max(peak, size_at(column));
-      peak = across_lanes(peak, max<Vec<float>>);
-      Vec<Packed> small = {};
-      for (int column = 0; column < columns_; column += kWidth)
-        small -= (0 < size_at(column)) & (size_at(column) < peak * kSmall);
-      sizes_[row] = peak[0], factors[row] = peak[0] ? 1 / peak[0] : 0;
-      is_fit &= (peak[0] == 0 || (1e-12f < peak[0] && peak[0] < kMostSize)) &&
-                3 * across_lanes(small, std::plus<>())[0] <= columns_;
+      const auto larger = [](Vec<float> a, Vec<float> b, auto...)
+                              INLINE_LAMBDA { return max(a, b); };
+      const Vec<float> peak = fold(larger, larger);
+      store(sizes_ + first, peak);
+      store(factors + first, peak == 0 ? peak : 1 / peak);
+      const Vec<float> small = fold(
+          [&](Vec<float> count, Vec<float> size, int row) INLINE_LAMBDA {
+            return ((0 < size) & (size < sizes_[row] * kSmall)) ? count + 1 : count;
+          },
+          std::plus<>());
+      is_fit &=
+          ((peak == 0) | ((1e-12f < peak) & (peak < kMostSize))) & (3 * small <= float(columns_));
     }
-    return is_fit;
+    return !any<float>((Bits<float>)~is_fit);
   }
 
   int rows_, columns_;

@@ -77,7 +77,7 @@ class TileDots {
       for (int row = 0; row < kKeyTile && centres(); row += kBatch) {
         UNROLL for (int i = 0; i < kBatch; ++i) sums[i] += rows(row + i, column);
       }
-      store(mean + column, ((sums[0] + sums[1]) + (sums[2] + sums[3])) * (1.0f / kKeyTile));
+      store(mean + column, sum_of(sums) * (1.0f / kKeyTile));
     }
     coarsest_ = rows_.take(
         rows, [=](Vec<float> x, int column) INLINE_LAMBDA { return x - load(mean + column); });
