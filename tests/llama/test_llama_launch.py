@@ -108,7 +108,8 @@ def test_a_signal_is_relayed_after_the_bystander_was_killed(program):
 
 def in_a_terminal(program):
     keyboard, terminal = os.openpty()
-    process = started(program, ["setsid", "--ctty"], stdin=terminal)
+    as_a_login = ["env", "--default-signal", "setsid", "--ctty"]  # the tests may run under nohup
+    process = started(program, as_a_login, stdin=terminal)
     os.close(terminal)
     return process, open(keyboard, "wb", 0)
 
