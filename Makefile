@@ -36,6 +36,7 @@ test-slow: .venv/built-all .venv/group-test
 test-triton: .venv/built-all .venv/group-test
 	CAUSAL_ATTENTION_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/pytest tests/conformance
 
+# This needs micromamba and Debian's qemu-user.
 test-emulated: .venv/built-all .venv/group-test
 	$(SCRIPT)/test-emulated.sh
 
