@@ -127,7 +127,8 @@ class _Indices:
     def call(self, rule: Rule, row: int, head: int, queries: slice, keys: slice) -> Array:
         """Booleans (queries, keys)."""
 
-        def indices() -> tuple[Any, ...]:  # new for each try, as a rule may say `i += offset`
+        # New for each try, as a rule may say `i += offset`. PyTorch 2.6 cannot trace `tuple[...]`.
+        def indices() -> "tuple[Any, ...]":
             b, h = (self.xp.full((), x, **self.kind) for x in (row, head))
             i, j = (self.xp.arange(x.start, x.stop, **self.kind) for x in (queries, keys))
             return b, h, i, j
