@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-TITLE = "Whole programs with SmolLM2-135M, on two cores of an AMD EPYC (Zen 1, AVX2)"
+TITLE = "Whole programs with SmolLM2-135M, on two cores of an AMD EPYC (Zen 5, AVX-512)"
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     axes.bar_label(axes.barh(labels, gains, color=colours), fmt="%.1fx", padding=8)
     axes.axvline(1, color="#555", linestyle=":")
     axes.invert_yaxis()
-    axes.set(xticks=[0, 1, 2], xlabel="Speed-up over the program's own attention")
+    axes.set(xticks=[0, 1, 2, 3], xlabel="Speed-up over the program's own attention")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(TITLE, fontsize=11)
     figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None, "Creator": None})
